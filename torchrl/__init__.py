@@ -1,0 +1,19 @@
+"""Reinforcement learning for PyTorch: an independent, fast implementation of TorchRL's API."""
+
+import importlib
+from types import ModuleType
+
+from torchrl import ops
+from torchrl._utils import implement_for, logger, set_auto_unwrap_transformed_env, timeit
+from torchrl._version import __version__
+from torchrl.ops.lanes import explain
+
+__all__ = ["__version__", "explain", "implement_for", "logger", "ops", "set_auto_unwrap_transformed_env", "timeit"]
+
+_PACKAGES = ("algorithms", "collectors", "data", "envs", "modules", "objectives", "record", "trainers", "transforms")
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in _PACKAGES:
+        return importlib.import_module(f"torchrl.{name}")
+    raise AttributeError(f"module 'torchrl' has no attribute {name!r}")

@@ -1,0 +1,5 @@
+"""`python -m torchrl` is the `torchrl` command."""
+
+from torchrl.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,40 @@
+"""Argument checks with one wording across the library."""
+
+from __future__ import annotations
+
+import difflib
+import numbers
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+
+def suggestion(name: object, known: Iterable[object]) -> str:
+    """' Did you mean ...?' with the nearest known name, or '' when none is near."""
+    by_lower_case = {str(candidate).lower(): candidate for candidate in known}
+    nearest = difflib.get_close_matches(str(name).lower(), by_lower_case, n=1, cutoff=0.5)
+    return f" Did you mean {by_lower_case[nearest[0]]!r}?" if nearest else ""
+
+
+def one_of(name: str, value: Any, choices: Iterable[Any]) -> Any:
+    """Returns `value`, which must be among `choices`."""
+    choices = list(choices)
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {choices}, got {value!r}.{suggestion(value, choices)}")
+    return value
+
+
+def whole_number(name: str, value: Any, minimum: int = 1) -> int:
+    """`value` as an int. Floats such as 1e6 pass when they are whole."""
+    number = value.item() if isinstance(value, torch.Tensor) and value.numel() == 1 else value
+    if isinstance(number, bool) or not isinstance(number, numbers.Real) or number % 1 != 0 or number < minimum:
+        raise ValueError(f"{name} must be a whole number of at least {minimum}, got {value!r}.")
+    return int(number)  # type: ignore[call-overload]
+
+
+def refuse(owner: object, **given: Any) -> None:
+    """Raises for the first keyword that is set to something other than None or False."""
+    for name, value in given.items():
+        if value is not None and value is not False:
+            raise NotImplementedError(f"{type(owner).__name__} does not support {name}={value!r}.")

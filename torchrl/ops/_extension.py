@@ -1,0 +1,99 @@
+"""Loads the extension, and checks each tensor before its address is handed over."""
+
+from __future__ import annotations
+
+import importlib
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+native: Any
+try:
+    native = importlib.import_module("torchrl.ops._native")
+except ImportError as error:
+    native = None
+    warnings.warn(
+        f"torchrl's native extension is not available ({error}). Results are the same, but slower. "
+        "To get it, install GCC or Clang and reinstall torchrl.",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+
+_PLAIN_TYPES = (Tensor, nn.Parameter)
+# Tells autograd that native code wrote to these tensors.
+mark_written = torch._C._increment_version
+
+
+def native_info() -> dict[str, Any]:
+    """Whether the extension is loaded, from where, and which vector instructions it uses."""
+    if native is None:
+        return {"loaded": False, "path": None, "instruction_set": None}
+    return {"loaded": True, "path": native.__file__, "instruction_set": native.instruction_set()}
+
+
+def available() -> bool:
+    """False without the extension, and while anything traces or transforms torch ops, since it cannot see kernels."""
+    return not (
+        torch.compiler.is_compiling()
+        or native is None
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_tracing()
+    )
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether `tensor` is ordinary CPU memory. The batched gradients of `is_grads_batched` have no storage."""
+    return (
+        type(tensor) in _PLAIN_TYPES
+        and tensor.is_cpu
+        and torch._C._has_storage(tensor)
+        and not (tensor.is_neg() or tensor.is_conj() or tensor.is_nested)
+    )
+
+
+def address(tensor: Tensor | None, dtype: torch.dtype, shape: Sequence[int] | int) -> int:
+    """The address of a contiguous CPU tensor of this dtype and shape (or this many elements). None gives 0."""
+    if tensor is None:
+        return 0
+    fits = tensor.numel() == shape if isinstance(shape, int) else tensor.shape == shape
+    if not (fits and tensor.dtype is dtype and is_plain(tensor) and tensor.is_contiguous()):
+        expected = f"{shape} elements" if isinstance(shape, int) else f"shape {list(shape)}"
+        raise ValueError(
+            f"Expected a contiguous {dtype} CPU tensor of {expected}, got {tensor.dtype} of shape "
+            f"{list(tensor.shape)} on {tensor.device}."
+        )
+    return tensor.data_ptr()
+
+
+def use_torch_threads() -> None:
+    """Call before a threaded kernel."""
+    native.set_num_threads(torch.get_num_threads())
+
+
+def as_index(index: Any, device: torch.device) -> Tensor:
+    """`index` as a contiguous int64 tensor. Floats and masks are refused, since casting them would pick other rows."""
+    if type(index) is not Tensor or index.dtype is not torch.int64 or index.device != device:
+        index = torch.as_tensor(index)
+        if index.numel() and (index.is_floating_point() or index.is_complex() or index.dtype is torch.bool):
+            raise TypeError(f"An index must hold integers, got {index.dtype}.")
+        index = index.to(device, torch.int64)
+    return index.contiguous()
+
+
+def check_range(index: Tensor, size: int) -> None:
+    """The references' twin of the kernels' index check."""
+    outside = (index < 0) | (index >= size)
+    if not torch.compiler.is_compiling() and outside.any():
+        raise IndexError(f"index {int(index[outside][0])} is out of range: expected 0 <= index < {size}")
+
+
+def last_occurrences(index: Tensor) -> Tensor:
+    """For each entry of a flat index, the position of the last equal one. Writing those values makes the last win."""
+    ordered, order = index.sort(stable=True)
+    return order[torch.searchsorted(ordered, index, right=True) - 1]

@@ -1,0 +1,174 @@
+"""The reverse linear scan, and the two λ-returns built on it."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchrl.ops import _extension as ext
+
+_KERNELS = {torch.float32: "float32", torch.float64: "float64"}
+
+
+def reverse_scan(x: Tensor, decay: Tensor | float, dim: int = -1) -> Tensor:
+    """`y[t] = x[t] + decay[t] * y[t + 1]` along `dim`. Where `decay` is 0 nothing passes, not even NaN.
+
+    The arguments broadcast, and both are differentiable.
+    """
+    dtype = torch.result_type(x, decay) if torch.is_tensor(decay) else x.dtype
+    dtype = dtype if dtype.is_floating_point else torch.get_default_dtype()
+    x, decay = torch.broadcast_tensors(x.to(dtype), torch.as_tensor(decay, dtype=dtype, device=x.device))
+    dim = _positive_dim(dim, x)
+    if not _is_native(x, decay):
+        return reverse_scan_reference(x, decay, dim)
+    return _Scan.apply(x, decay, dim)
+
+
+def reverse_scan_reference(x: Tensor, decay: Tensor, dim: int) -> Tensor:
+    """The scan in log2(T) whole-tensor steps: after each, every position covers twice as much of its future."""
+    length = x.shape[dim]
+    y, reach = x.clone(), 1
+    while reach < length:
+        near, far = decay.split([length - reach, reach], dim)
+        y = y + torch.cat([_gated(near, y.narrow(dim, reach, length - reach)), torch.zeros_like(far)], dim)
+        decay = torch.cat([_gated(near, decay.narrow(dim, reach, length - reach)), torch.zeros_like(far)], dim)
+        reach *= 2
+    return y
+
+
+def _gated(decay: Tensor, later: Tensor) -> Tensor:
+    # Finite values stay in the product even at decay 0, because the gradient of `decay` needs them.
+    return decay * torch.where((decay == 0) & ~later.isfinite(), 0, later)
+
+
+def _one_step_later(tensor: Tensor, dim: int) -> Tensor:
+    length = tensor.shape[dim]
+    first = min(1, length)
+    return torch.cat([tensor.narrow(dim, first, length - first), torch.zeros_like(tensor.narrow(dim, 0, first))], dim)
+
+
+class _Scan(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, decay: Tensor, dim: int) -> Tensor:
+        y = _scan_natively(x, decay, dim, reverse=True)
+        ctx.save_for_backward(decay, y)
+        ctx.dim = dim
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        (decay, y), dim = ctx.saved_tensors, ctx.dim
+        if torch.is_grad_enabled() or not _is_native(grad, decay):
+            grad_x = reverse_scan_reference(grad.flip(dim), _one_step_later(decay.flip(dim), dim), dim).flip(dim)
+        else:
+            grad_x = _scan_natively(grad, decay, dim, reverse=False)
+        if not ctx.needs_input_grad[1]:
+            return grad_x, None, None
+        later = _one_step_later(y, dim)
+        return grad_x, grad_x * torch.where((decay == 0) & ~later.isfinite(), 0, later), None
+
+
+def _scan_natively(x: Tensor, decay: Tensor, dim: int, reverse: bool) -> Tensor:
+    x, decay, dtype, shape = x.contiguous(), decay.contiguous(), x.dtype, x.shape
+    y = torch.empty_like(x)
+    ext.use_torch_threads()
+    arrays = ext.address(x, dtype, shape), ext.address(decay, dtype, shape), y.data_ptr()
+    getattr(ext.native, _KERNELS[dtype]).scan(*_slabs(shape, dim), *arrays, reverse)
+    return y
+
+
+def _is_native(*tensors: Tensor) -> bool:
+    return ext.available() and tensors[0].dtype in _KERNELS and all(map(ext.is_plain, tensors))
+
+
+def _positive_dim(dim: int, tensor: Tensor) -> int:
+    if not -tensor.ndim <= dim < tensor.ndim:
+        raise IndexError(f"Dimension {dim} is out of range for a tensor of shape {list(tensor.shape)}.")
+    return dim % tensor.ndim
+
+
+def _slabs(shape: torch.Size, dim: int) -> tuple[int, int, int]:
+    sizes = tuple(shape)
+    return math.prod(sizes[:dim]), sizes[dim], math.prod(sizes[dim + 1 :])
+
+
+def gae(
+    gamma: Tensor | float,
+    lmbda: Tensor | float,
+    value: Tensor,
+    next_value: Tensor,
+    reward: Tensor,
+    done: Tensor,
+    terminated: Tensor,
+    dim: int = -2,
+) -> tuple[Tensor, Tensor]:
+    """The generalised advantage (Schulman et al., arXiv 1506.02438) and its value target, along `dim`.
+
+    `terminated` stops bootstrapping, and either flag stops the trace.
+    """
+    fused = _lambda_returns_natively(gamma, lmbda, value, next_value, reward, done, terminated, dim)
+    if fused is not None:
+        return fused
+    error = reward + gamma * torch.where(terminated, 0, next_value) - value
+    advantage = reverse_scan(error, (~(done | terminated)).to(error.dtype) * (gamma * lmbda), dim)
+    return advantage, advantage + value
+
+
+def td_lambda(
+    gamma: Tensor | float,
+    lmbda: Tensor | float,
+    next_value: Tensor,
+    reward: Tensor,
+    done: Tensor,
+    terminated: Tensor,
+    dim: int = -2,
+) -> Tensor:
+    """The λ-return (Sutton and Barto, chapter 12) along `dim`. The last step bootstraps, unless it is terminated."""
+    fused = _lambda_returns_natively(gamma, lmbda, None, next_value, reward, done, terminated, dim)
+    if fused is not None:
+        return fused[1]
+    next_value = torch.where(terminated, 0, next_value)
+    goes_on = ~(done | terminated) & _one_step_later(torch.ones_like(done), dim)
+    decay = goes_on.to(next_value.dtype if next_value.is_floating_point() else reward.dtype) * (gamma * lmbda)
+    return reverse_scan(reward + (gamma - decay) * next_value, decay, dim)
+
+
+def _lambda_returns_natively(
+    gamma: Tensor | float,
+    lmbda: Tensor | float,
+    value: Tensor | None,
+    next_value: Tensor,
+    reward: Tensor,
+    done: Tensor,
+    terminated: Tensor,
+    dim: int,
+) -> tuple[Tensor, Tensor] | None:
+    """One pass over the data, for the usual case: scalar γ and λ, one dtype and shape, no gradient. Else None."""
+    dtype, shape = reward.dtype, reward.shape
+    if not ext.available() or dtype not in _KERNELS:
+        return None
+    for factor in (gamma, lmbda):
+        if isinstance(factor, Tensor) and (factor.ndim > 0 or factor.requires_grad):
+            return None
+    floats = (reward, value, next_value)
+    if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in floats):
+        return None
+    try:
+        arrays = [ext.address(tensor, dtype, shape) for tensor in floats]
+        arrays += ext.address(done, torch.bool, shape), ext.address(terminated, torch.bool, shape)
+    except ValueError:
+        return None
+    advantage, target = torch.empty_like(reward), torch.empty_like(reward)
+    ext.use_torch_threads()
+    getattr(ext.native, _KERNELS[dtype]).lambda_returns(
+        *_slabs(shape, _positive_dim(dim, reward)),
+        *arrays,
+        float(gamma),
+        float(lmbda),
+        advantage.data_ptr(),
+        target.data_ptr(),
+    )
+    return advantage, target

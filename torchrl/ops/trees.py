@@ -1,0 +1,154 @@
+"""Float64 segment trees with batched updates and search. A node has eight children."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchrl._checks import whole_number
+from torchrl.ops import _extension as ext
+
+_FAN_OUT = 8
+
+
+class _SegmentTree:
+    _neutral: float
+
+    def __init__(self, capacity: int, device: torch.device | str = "cpu") -> None:
+        self._capacity = whole_number("capacity", capacity)
+        # All levels lie in one tensor, the leaves first and the root last, each padded to whole groups of children.
+        self._offsets, size = [0], self._capacity
+        while len(self._offsets) == 1 or size > 1:
+            size = -(-size // _FAN_OUT)
+            self._offsets.append(self._offsets[-1] + size * _FAN_OUT)
+        self._nodes = torch.full((self._offsets[-1] + 1,), self._neutral, dtype=torch.float64, device=device)
+
+    def __len__(self) -> int:
+        return self._capacity
+
+    def __getitem__(self, index: Any) -> Tensor:
+        """A copy of the leaves at `index`."""
+        if isinstance(index, slice):
+            return self._nodes[: self._capacity][index].clone()
+        index = ext.as_index(index, self._nodes.device)
+        if not self._is_native(index):
+            ext.check_range(index, self._capacity)
+            return self._nodes.take(index)
+        leaves, count = torch.empty_like(index, dtype=torch.float64), index.numel()
+        rows = ext.address(index, torch.int64, count)
+        ext.native.gather_rows([self._address()], [8], self._capacity, rows, count, [leaves.data_ptr()])
+        return leaves
+
+    def update(self, index: Any, value: Any) -> None:
+        """Sets the leaves at `index`. Of repeated indices the last wins. A bad index or value changes nothing."""
+        index = ext.as_index(index, self._nodes.device)
+        value = self._as_values(value)
+        if value.shape != index.shape:
+            if value.numel() != 1:
+                raise ValueError(f"Expected one value or shape {list(index.shape)}, got {list(value.shape)}.")
+            value = value.reshape(()).expand(index.shape).contiguous()
+        if not self._is_native(index):
+            return self._update_reference(index.flatten(), value.flatten())
+        count = index.numel()
+        arrays = ext.address(index, torch.int64, count), ext.address(value, torch.float64, count)
+        ext.native.tree_update(self._address(), self._offsets, self._capacity, self._neutral == 0, *arrays, count)
+
+    def _as_values(self, value: Any) -> Tensor:
+        value = torch.as_tensor(value, dtype=torch.float64, device=self._nodes.device)
+        return (value.detach() if value.requires_grad else value).contiguous()
+
+    def _is_native(self, argument: Tensor) -> bool:
+        return ext.available() and ext.is_plain(argument)
+
+    def _address(self) -> int:
+        return ext.address(self._nodes, torch.float64, self._offsets[-1] + 1)
+
+    def _children(self, level: int) -> Tensor:
+        return self._nodes[self._offsets[level] : self._offsets[level + 1]].view(-1, _FAN_OUT)
+
+    def _update_reference(self, index: Tensor, value: Tensor) -> None:
+        ext.check_range(index, self._capacity)
+        if not torch.compiler.is_compiling():
+            self._check_values(value)
+        self._nodes[index] = value[ext.last_occurrences(index)]
+        for level in range(len(self._offsets) - 1):
+            index = index // _FAN_OUT
+            self._nodes[self._offsets[level + 1] + index] = self._reduce(self._children(level)[index])
+
+    def _check_values(self, value: Tensor) -> None:
+        raise NotImplementedError
+
+    def _reduce(self, children: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+class SumTree(_SegmentTree):
+    """Holds `capacity` non-negative weights, all 0 at first, and finds leaves in proportion to them."""
+
+    _neutral = 0.0
+
+    def total(self) -> float:
+        """The sum of all leaves."""
+        return self._nodes[-1].item()
+
+    def search(self, mass: Any) -> Tensor:
+        """For each mass, the first leaf whose running sum exceeds it. Always a positive leaf, even past the total."""
+        return self._search(self._as_values(mass), stratified=False)
+
+    def search_stratified(self, uniform: Any) -> Tensor:
+        """One leaf from each of N equal shares of the total, given N numbers in [0, 1)."""
+        return self._search(self._as_values(uniform), stratified=True)
+
+    def _search(self, mass: Tensor, stratified: bool) -> Tensor:
+        if not torch.compiler.is_compiling() and not 0 < self.total() < math.inf:
+            raise ValueError(f"Cannot search a sum tree whose total is {self.total()}.")
+        if not self._is_native(mass):
+            return self._search_reference(mass.flatten(), stratified).view(mass.shape)
+        index, count = torch.empty_like(mass, dtype=torch.int64), mass.numel()
+        ext.use_torch_threads()
+        masses = ext.address(mass, torch.float64, count)
+        ext.native.tree_search(self._address(), self._offsets, masses, index.data_ptr(), count, stratified)
+        return index
+
+    def _search_reference(self, mass: Tensor, stratified: bool) -> Tensor:
+        if not torch.compiler.is_compiling() and not (mass >= 0).all():
+            raise ValueError("a mass to search for must be non-negative")
+        if stratified:
+            mass = (torch.arange(len(mass), device=mass.device) + mass) / len(mass) * self._nodes[-1]
+        index = torch.zeros_like(mass, dtype=torch.int64)
+        positions = torch.arange(_FAN_OUT, device=mass.device)
+        for level in reversed(range(len(self._offsets) - 1)):
+            children = self._children(level)[index]
+            running = torch.nn.functional.pad(children.cumsum(-1), (1, 0))
+            last_positive = (positions * (children > 0)).amax(-1)
+            child = torch.minimum((running[:, 1:] <= mass[:, None]).sum(-1), last_positive)
+            mass = mass - running.gather(-1, child[:, None])[:, 0]
+            index = index * _FAN_OUT + child
+        return index
+
+    def _check_values(self, value: Tensor) -> None:
+        if not ((value >= 0) & value.isfinite()).all():
+            raise ValueError("a sum tree holds finite, non-negative values")
+
+    def _reduce(self, children: Tensor) -> Tensor:
+        return children.sum(-1)
+
+
+class MinTree(_SegmentTree):
+    """Holds `capacity` values, all infinite at first, and knows the smallest."""
+
+    _neutral = math.inf
+
+    def min(self) -> float:
+        """The smallest leaf."""
+        return self._nodes[-1].item()
+
+    def _check_values(self, value: Tensor) -> None:
+        if value.isnan().any():
+            raise ValueError("a min tree cannot hold NaN")
+
+    def _reduce(self, children: Tensor) -> Tensor:
+        return children.amin(-1)
