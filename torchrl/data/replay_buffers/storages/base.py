@@ -1,0 +1,171 @@
+"""The storage interface, and the storage of arbitrary Python objects."""
+
+from __future__ import annotations
+
+import copy
+import numbers
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import is_tensor_collection, maybe_dense_stack
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from torchrl._checks import whole_number
+
+
+def stack_items(items: list[Any]) -> Any:
+    """Stacks TensorDicts, tensors, arrays, numbers and pytrees of them. Anything else stays a list."""
+    if items and all(map(is_tensor_collection, items)):
+        return maybe_dense_stack(items)
+    flattened = [pytree.tree_flatten(item, is_leaf=is_tensor_collection) for item in items]
+    if not items or any(tree != flattened[0][1] for _, tree in flattened):
+        return items
+
+    def stack(values: tuple) -> Any:
+        if all(map(is_tensor_collection, values)):
+            return maybe_dense_stack(list(values))
+        if all(isinstance(value, Tensor | np.ndarray | np.generic | numbers.Number) for value in values):
+            return torch.stack([torch.as_tensor(value) for value in values])
+        return list(values)
+
+    columns = zip(*(leaves for leaves, _ in flattened), strict=True)
+    return pytree.tree_unflatten([stack(column) for column in columns], flattened[0][1])
+
+
+def leading_shape(data: Any, ndim: int) -> tuple[int, ...]:
+    """The first `ndim` dimensions of a batch: a list of items, a TensorDict, a tensor or a pytree of them."""
+    if isinstance(data, list):
+        return (len(data),)
+    leaves = [data] if is_tensor_collection(data) else pytree.tree_leaves(data, is_leaf=is_tensor_collection)
+    shapes = {tuple(getattr(leaf, "shape", ()))[:ndim] for leaf in leaves}
+    if len(shapes) != 1 or len(shape := next(iter(shapes))) != ndim:
+        raise ValueError(
+            f"A batch needs {ndim} leading dimension(s) that all its tensors share, got {sorted(shapes)}. "
+            "Give a TensorDict a batch_size, or write a single item with `add`."
+        )
+    return shape
+
+
+class Storage:
+    """Holds up to `max_size` items. Subclasses define `set`, `get` and `__len__`."""
+
+    ndim = 1
+
+    def __init__(self, max_size: int) -> None:
+        self.max_size = whole_number("max_size", max_size)
+
+    def set(self, cursor: Any, data: Any) -> None:
+        """Writes one item at an int, or a batch at a slice or a tensor of indices."""
+        raise NotImplementedError
+
+    def get(self, index: Any) -> Any:
+        raise NotImplementedError
+
+    def __len__(self) -> int:
+        raise NotImplementedError
+
+    def _empty(self) -> None:
+        raise NotImplementedError
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.get(index)
+
+    def __setitem__(self, index: Any, data: Any) -> None:
+        self.set(index, data)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[i] for i in range(self.shape[0]))
+
+    @property
+    def shape(self) -> torch.Size:
+        """The shape of the filled part."""
+        return torch.Size([len(self)])
+
+    def _rows_for(self, shape: tuple[int, ...]) -> int:
+        """How many rows there are room for, given the leading shape of a batch."""
+        return self.max_size
+
+    def _collate(self, items: Any) -> Any:
+        """Turns what `get` returns for several indices into a batch."""
+        return stack_items(items) if isinstance(items, list) else items
+
+    def _unravel(self, flat: Tensor) -> Any:
+        """Positions below `len(self)` as an index for `get`: a tuple of tensors if there are several dimensions."""
+        return flat if self.ndim == 1 else torch.unravel_index(flat, self.shape)
+
+    def _positions(self, index: Any) -> Tensor:
+        """The flat positions that any index of the filled part selects."""
+        if self.ndim == 1 and isinstance(index, slice):
+            return torch.arange(*index.indices(len(self))) if range(len(self))[index] else torch.arange(0)
+        shape, stride = self.shape, 1
+        positions = torch.tensor(0)
+        for dim in reversed(range(self.ndim)):
+            # Indexing expanded coordinates keeps this at the cost of the selection, and torch checks the range.
+            coordinates = torch.arange(shape[dim]).view(-1, *[1] * (self.ndim - dim - 1)).expand(shape)
+            positions = positions + coordinates[index] * stride
+            stride *= shape[dim]
+        return positions
+
+
+class ListStorage(Storage):
+    """Keeps any Python objects, by reference. With `device`, tensors and TensorDicts are moved there."""
+
+    def __init__(self, max_size: int | None = None, *, compilable: bool = False, device: Any = None) -> None:
+        super().__init__(sys.maxsize if max_size is None else max_size)
+        self.device = device
+        self._storage: list[Any] = []
+
+    def __len__(self) -> int:
+        return len(self._storage)
+
+    def set(self, cursor: Any, data: Any) -> None:
+        if isinstance(cursor, slice):
+            slots = list(range(self.max_size)[cursor] if cursor.stop is not None else range(len(self))[cursor])
+        else:
+            slots = torch.as_tensor(cursor).tolist()
+        slots, items = ([slots], [data]) if isinstance(slots, int) else (slots, _unbind(data))
+        if len(items) != len(slots):
+            raise ValueError(f"Got {len(items)} items for {len(slots)} indices.")
+        filled = len(self)
+        for slot in slots:
+            if not -len(self) <= slot < min(filled + 1, self.max_size):
+                raise IndexError(f"Cannot write at {slot}: the storage holds {filled} of {self.max_size} items.")
+            filled = max(filled, slot + 1)
+        if self.device is not None:
+            items = [pytree.tree_map_only(Tensor, lambda tensor: tensor.to(self.device), item) for item in items]
+        for slot, item in zip(slots, items, strict=True):
+            if slot == len(self):
+                self._storage.append(item)
+            else:
+                self._storage[slot] = item
+
+    def get(self, index: Any) -> Any:
+        if not isinstance(index, int | slice):
+            index = torch.as_tensor(index)
+            index = (self._positions(index) if index.dtype is torch.bool else index).tolist()
+        try:
+            return [self._storage[i] for i in index] if isinstance(index, list) else self._storage[index]
+        except IndexError:
+            raise IndexError(f"index {index} is out of range for a storage that holds {len(self)} items") from None
+
+    def _empty(self) -> None:
+        self._storage = []
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"items": copy.deepcopy(self._storage)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if len(state["items"]) > self.max_size:
+            raise ValueError(f"{len(state['items'])} saved items do not fit in a storage of {self.max_size}.")
+        self._storage = copy.deepcopy(state["items"])
+
+
+def _unbind(data: Any) -> list[Any]:
+    if isinstance(data, list | Tensor) or is_tensor_collection(data):
+        return list(data)
+    leaves, tree = pytree.tree_flatten(data, is_leaf=is_tensor_collection)
+    return [pytree.tree_unflatten(row, tree) for row in zip(*leaves, strict=True)]

@@ -1,0 +1,7 @@
+"""Types that scripts import from `torchrl.data.utils`."""
+
+import torch
+
+__all__ = ["DEVICE_TYPING"]
+
+DEVICE_TYPING = torch.device | str | int
