@@ -1,0 +1,55 @@
+"""Functions on collected batches."""
+
+from __future__ import annotations
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.utils import NestedKey
+
+from torchrl.data._layout import as_key, as_path, require
+
+__all__ = ["split_trajectories"]
+
+
+def split_trajectories(
+    rollout_tensordict: TensorDictBase,
+    *,
+    prefix: NestedKey | None = None,
+    trajectory_key: NestedKey | None = None,
+    done_key: NestedKey | None = None,
+    as_nested: bool = False,
+) -> TensorDictBase:
+    """One row for each trajectory: `[trajectories, longest]`, padded with zeros, and a bool mask of the real steps.
+
+    A trajectory ends where `trajectory_key` changes (by default `(prefix, "traj_ids")`), or without ids at `done_key`
+    (by default `("next", "done")`). The mask goes beside the ids. With `as_nested`, rows are nested tensors instead.
+    """
+    batch = rollout_tensordict
+    if prefix is None and trajectory_key is None and "collector" in batch.keys():  # noqa: SIM118
+        prefix = "collector"
+    ids_key = as_path(trajectory_key or (*(as_path(prefix) if prefix else ()), "traj_ids"))
+    ids = require(batch, ids_key, "split_trajectories") if trajectory_key else batch.get(ids_key, None)
+    if ids is None or done_key is not None:
+        done = require(batch, as_key(done_key or ("next", "done")), "split_trajectories")
+        starts = done.reshape(*batch.batch_size, -1).any(-1).roll(1, -1)
+    else:
+        starts = ids.reshape(batch.batch_size) != ids.reshape(batch.batch_size).roll(1, -1)
+    starts[..., 0] = True
+    first = starts.flatten().nonzero()[:, 0]
+    lengths = first.diff(append=first.new_tensor([starts.numel()]))
+    flat = batch.reshape(-1).copy()
+    if ids is None:
+        flat.set(ids_key, starts.flatten().cumsum(0) - 1)
+    flat.set((*ids_key[:-1], "mask"), torch.ones_like(starts.flatten()))
+    flat.names = None
+    if as_nested:
+        rows = flat.apply(
+            lambda leaf: torch.nested.nested_tensor(list(leaf.split(lengths.tolist()))), batch_size=[len(first)]
+        )
+        return rows
+    offsets = torch.arange(int(lengths.max()), device=first.device)
+    real = offsets < lengths[:, None]
+    padded = flat[(first[:, None] + offsets).where(real, 0)]
+    for leaf in padded.values(True, True):
+        leaf[~real] = 0
+    return padded.refine_names(None, "time")

@@ -1,0 +1,148 @@
+"""Runs a policy in an env. `EnvBase.rollout` and the collectors share this."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModule
+from torch import nn
+
+from torchrl.data._layout import as_key, require, sibling
+from torchrl.envs._in_place import native_rollout
+from torchrl.envs._steps import Steps
+from torchrl.ops.stepping import AtDone
+
+if TYPE_CHECKING:
+    from torchrl.envs.common import EnvBase
+
+Policy = Callable[[TensorDictBase], TensorDictBase]
+_TENSORDICT_ARGUMENTS = ("tensordict", "td", "data", "batch")
+
+
+def as_policy(policy: Callable | None, env: EnvBase, trust: bool = False) -> Policy | None:
+    """`policy` as a function of TensorDicts. A plain module gets the observations that its arguments name."""
+    if policy is not None and not callable(policy):
+        raise TypeError(f"A policy must be callable, got {type(policy).__name__}.")
+    if trust or not isinstance(policy, nn.Module) or hasattr(policy, "in_keys"):
+        return policy
+    arguments = [p for p in inspect.signature(policy.forward).parameters.values() if p.default is p.empty]
+    keys = [argument.name for argument in arguments]
+    if len(keys) == 1 and (keys[0] in _TENSORDICT_ARGUMENTS or "TensorDict" in str(arguments[0].annotation)):
+        return policy
+    if not set(keys) <= set(env.observation_keys):
+        keys = ["observation"] if "observation" in env.observation_keys else env.observation_keys
+        if len(keys) != 1 or len([a for a in arguments if a.kind is not a.VAR_KEYWORD]) != 1:
+            raise TypeError(
+                f"Cannot tell which of the observations {env.observation_keys} {type(policy).__name__}.forward takes. "
+                "Name its arguments after them, or wrap it in a TensorDictModule."
+            )
+    return TensorDictModule(policy, keys, env.action_keys)
+
+
+def on_device(policy: Policy, device: Any, env: EnvBase) -> Policy:
+    """`policy`, with its input moved to `device` and its output back to the env."""
+
+    def moved(tensordict: TensorDictBase) -> TensorDictBase:
+        result = policy(tensordict.to(device)).to(env.device or "cpu")
+        return result if env.device is not None else result.clear_device_()
+
+    return moved
+
+
+def act(env: EnvBase, policy: Policy | None, tensordict: TensorDictBase) -> TensorDictBase:
+    result = env.rand_action(tensordict) if policy is None else policy(tensordict)
+    if result is tensordict or result is None:
+        return tensordict
+    if not isinstance(result, TensorDictBase):
+        raise TypeError(
+            f"A policy must return a TensorDict, got {type(result).__name__}. Wrap it in a TensorDictModule."
+        )
+    return tensordict.update(result)
+
+
+def rollout(
+    env: EnvBase,
+    policy: Callable | None,
+    start: TensorDictBase,
+    max_steps: int,
+    stop: str,
+    callback: Callable | None,
+    cast: bool,
+    trust: bool,
+) -> TensorDictBase:
+    """`stop` is "any", "all" or "never"."""
+    if callback is None and stop != "all":
+        lane = native_rollout(env._rollout_lane, env, policy, lambda: as_policy(policy, env, trust))
+        if lane is not None and lane.load(start):
+            return (
+                lane.run_until_done(max_steps) if stop == "any" else lane.run(max_steps, AtDone.RESET_UNLESS_LAST_STEP)
+            )
+    parameter = next(policy.parameters(), None) if cast and isinstance(policy, nn.Module) else None
+    policy = as_policy(policy, env, trust)
+    if policy is not None and parameter is not None:
+        policy = on_device(policy, parameter.device, env)
+    return run_steps(env, policy, start, max_steps, stop, callback)[0]
+
+
+def run_steps(
+    env: EnvBase,
+    policy: Policy | None,
+    tensordict: TensorDictBase,
+    max_steps: int,
+    stop: str,
+    callback: Callable | None = None,
+    first: bool = True,
+) -> tuple[TensorDictBase, TensorDictBase]:
+    """The general lane: the batch, and its last step. The actions of a `first` run are checked thoroughly."""
+    steps = Steps(max_steps, may_stop_early=stop != "never")
+    for index in range(max_steps):
+        tensordict = act(env, policy, tensordict)
+        if first and index == 0:
+            env._contract.check_actions(tensordict, thoroughly=True)
+        stepped = _step_unfinished(env, tensordict) if stop == "all" else env.step(tensordict)
+        steps.append(stepped)
+        if index == max_steps - 1:
+            break
+        tensordict = env.step_mdp(stepped)
+        if env.any_done(tensordict):
+            if stop == "any" or (stop == "all" and _finished(env, tensordict).all()):
+                break
+            if stop == "never":
+                tensordict = env.maybe_reset(tensordict)
+        if callback is not None:
+            callback(env, tensordict)
+    return steps.batch(), stepped
+
+
+def _finished(env: EnvBase, data: TensorDictBase) -> torch.Tensor:
+    """For each env, whether all its parts are done."""
+    return torch.stack([data.get(done).reshape(*data.batch_size, -1).all(-1) for _, done in env._contract.ends]).all(0)
+
+
+def _step_unfinished(env: EnvBase, tensordict: TensorDictBase) -> TensorDictBase:
+    """A step in which the envs that have finished keep their state, with no reward."""
+    finished = _finished(env, tensordict)
+    if not finished.any():
+        return env.step(tensordict)
+    # Envs that can skip a member read "_step"; the others step on, and their result is replaced.
+    stepped = env.step(tensordict.set("_step", ~finished)).exclude("_step")
+    after = stepped.get("next")
+    for key, value in list(after.items(True, True)):
+        before = torch.zeros_like(value) if key in env.reward_keys else stepped.get(key, value)
+        after.set(key, before.where(finished.reshape(*finished.shape, *[1] * (value.ndim - finished.ndim)), value))
+    return stepped
+
+
+def truncate_last_step(env: EnvBase, batch: TensorDictBase) -> None:
+    """Marks the last step as done and, where it did not terminate, as truncated."""
+    last = (*[slice(None)] * (batch.ndim - 1), -1)
+    for done, *_ in env._contract.flag_groups:
+        keys = [as_key(("next", sibling(done, name))) for name in ("done", "terminated", "truncated")]
+        ended, terminated, truncated = (require(batch, key, "set_truncated=True").clone() for key in keys)
+        truncated[last] |= ~terminated[last]
+        ended[last] = True
+        batch.set(keys[0], ended).set(keys[2], truncated)

@@ -1,0 +1,318 @@
+"""`EnvBase`, the class of every env."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Self
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+
+from torchrl._checks import refuse, whole_number
+from torchrl._utils import seed_generator
+from torchrl.data._layout import as_path, entries, put, wrap
+from torchrl.data._pipeline import Pipeline
+from torchrl.data.tensor_specs.base import Shape
+from torchrl.envs import _rollout
+from torchrl.envs._contract import Contract
+from torchrl.envs._in_place import NativeRollout, Stepper, explain_stepping
+from torchrl.envs._mdp import key_tree, lift
+from torchrl.envs._spec_check import check_env_specs
+from torchrl.envs._specs import SpecsOwner
+from torchrl.ops.lanes import Explanation, Guard, Lane, Unsupported
+
+if TYPE_CHECKING:
+    from torchrl.envs.transformed import TransformedEnv
+
+__all__ = ["EnvBase"]
+
+
+class EnvBase(SpecsOwner):
+    """An env that reads and writes TensorDicts.
+
+    A subclass sets `observation_spec` and `action_spec` (and, if the defaults do not suit, `reward_spec`, `done_spec`
+    and `state_spec`), and defines `_reset`, `_step` and `_set_seed`. With `batch_locked = False` it keeps no state of
+    its own, and takes its batch shape from its input.
+
+    Args:
+        run_type_checks: also check the dtype of all that `_step` and `_reset` return.
+        allow_done_after_reset: let `_reset` return an episode that has already ended.
+        spec_locked: forbid changing the specs in place. Unlocked specs make each step slower.
+    """
+
+    batch_locked = True
+    is_closed = False
+    # Whether `_step` and `_reset` return complete, new data that needs no check and no copy.
+    _returns_fresh_data = False
+
+    def __init__(
+        self,
+        *,
+        device: Any = None,
+        batch_size: Shape = None,
+        run_type_checks: bool = False,
+        allow_done_after_reset: bool = False,
+        spec_locked: bool = True,
+    ) -> None:
+        super().__init__(device, batch_size, spec_locked)
+        self.run_type_checks, self._allow_done_after_reset = run_type_checks, allow_done_after_reset
+        self._step_lane: Lane[Stepper] = Lane()
+        self._rollout_lane: Lane[NativeRollout] = Lane()
+
+    def _reset(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
+        """Returns the first observations. If `tensordict` holds "_reset", only the envs that it marks restart."""
+        raise NotImplementedError(f"{type(self).__name__} must define _reset.")
+
+    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Returns the next observations, "reward", and "done" or "terminated" (and "truncated", if it has one)."""
+        raise NotImplementedError(f"{type(self).__name__} must define _step.")
+
+    def _set_seed(self, seed: int | None) -> None:
+        raise NotImplementedError(f"{type(self).__name__} must define _set_seed.")
+
+    def _pipeline(self, guard: Guard) -> Pipeline:
+        """This env in the form that steps in place."""
+        raise Unsupported(f"{type(self).__name__} has its own _step")
+
+    def _explain(self) -> Explanation:
+        return explain_stepping(self, None, type(self).__name__)
+
+    @property
+    def _contract(self) -> Contract:
+        return self._cached("contract", lambda: Contract(self))
+
+    def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
+        """Seeds the env and torch's generator. Returns the seed for a next env, which with `static_seed` is the same."""
+        if seed is not None:
+            torch.manual_seed(seed := whole_number("seed", seed, 0))
+        return self._seed_envs(seed, static_seed)
+
+    def _seed_envs(self, seed: int | None, static_seed: bool) -> int | None:
+        self._set_seed(seed)
+        return seed if seed is None or static_seed else seed_generator(seed)
+
+    def _check_input(self, tensordict: TensorDictBase, method: str) -> None:
+        if self.is_closed:
+            raise RuntimeError(f"This {type(self).__name__} has been closed.")
+        if not isinstance(tensordict, TensorDictBase):
+            raise TypeError(f"{method} takes a TensorDict, got {type(tensordict).__name__}.")
+        if self.batch_locked and tensordict.batch_size != self._batch_size:
+            raise ValueError(
+                f"{method} expected batch_size {list(self.batch_size)}, got {list(tensordict.batch_size)}."
+            )
+
+    def _finished(self, data: Any, method: str, batch_size: torch.Size | None) -> TensorDictBase:
+        if not self._returns_fresh_data:
+            data = self._contract.conform(data, method, batch_size, copy=True)
+        if self.run_type_checks:
+            for key, spec, shape in self._contract.observations:
+                if shape is not None and data.get(key).dtype != spec.dtype:
+                    raise TypeError(
+                        f"{method} returned {key!r} as {data.get(key).dtype}, but its spec says {spec.dtype}."
+                    )
+        return data if self._device is None or data.device == self._device else data.to(self._device)
+
+    def _checked_step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """The "next" entry of a step. Envs that hold other envs call this."""
+        return self._finished(self._step(tensordict), "_step", tensordict.batch_size)
+
+    def _checked_reset(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
+        """The result of a reset, with arbitrary values for the envs that a partial reset leaves alone."""
+        batch_size = self._batch_size if self.batch_locked else None
+        return self._finished(self._reset(tensordict, **kwargs), "_reset", batch_size)
+
+    def step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Applies the action in `tensordict`, writes the outcome under "next", and returns `tensordict`."""
+        self._check_input(tensordict, "step")
+        self._contract.check_actions(tensordict)
+        stepper = self._step_lane.get(lambda guard: Stepper(self, guard)) if self._returns_fresh_data else None
+        after = None if stepper is None else stepper.step(tensordict)
+        if after is None:
+            after = self._checked_step(tensordict)
+        written_by_policy = entries(tensordict).get("next")
+        put(tensordict, "next", after if written_by_policy is None else lift(written_by_policy, after, {}, None))
+        return tensordict
+
+    def reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
+        """Starts new episodes, and returns their first observations.
+
+        If `tensordict` holds a bool "_reset" of the shape of "done", only the envs that it marks restart, and the
+        others keep the values in `tensordict`. Further entries of `tensordict` are passed on.
+        """
+        self._check_input(wrap({}, self._batch_size) if tensordict is None else tensordict, "reset")
+        requests = {} if tensordict is None else self._reset_requests(tensordict)
+        if requests and not any(mask.any() for mask in requests.values()):
+            return tensordict.exclude(*requests)  # type: ignore[union-attr]
+        given = None if tensordict is None else lift(tensordict, None, {}, None).update(requests)
+        fresh = self._checked_reset(given, **kwargs)
+        if tensordict is not None:
+            is_partial = requests and (
+                len(requests) < len(self.reset_keys) or not all(m.all() for m in requests.values())
+            )
+            for key in self.reset_keys if is_partial else ():
+                _keep_others(fresh, tensordict, as_path(key)[:-1], requests.get(key))
+            kept = tensordict if tensordict.batch_size == fresh.batch_size else None
+            fresh = lift(kept, fresh, key_tree(("next", *self.reset_keys)), None)
+        for key, done in () if self._allow_done_after_reset else self._contract.ends:
+            if (fresh.get(done) & requests.get(key, not requests)).any():
+                raise RuntimeError(
+                    f"{type(self).__name__} is done right after a reset. If that is meant, pass "
+                    "allow_done_after_reset=True."
+                )
+        return fresh
+
+    def _reset_requests(self, tensordict: TensorDictBase) -> dict[Any, torch.Tensor]:
+        requests = {}
+        for key, done in self._contract.ends:
+            if (mask := tensordict.get(key, None)) is not None:
+                shape = tensordict.batch_size + self.full_done_spec[done].shape[self.ndim :]
+                if mask.dtype is not torch.bool or mask.shape not in (shape, shape[:-1]):
+                    raise ValueError(
+                        f"{key!r} must be bool of shape {list(shape)}, got {mask.dtype} {list(mask.shape)}."
+                    )
+                requests[key] = mask.reshape(shape)
+        return requests
+
+    def step_mdp(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """The next step's input. Unlike the function `step_mdp`, this keeps the action."""
+        return self._contract.step_mdp(tensordict)
+
+    def any_done(self, tensordict: TensorDictBase) -> bool:
+        """Whether the root flags of `tensordict` say that an episode has ended."""
+        return self._contract.any_done(tensordict)
+
+    def maybe_reset(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Resets the envs whose root flags in `tensordict` say that they are done."""
+        contract = self._contract
+        if not contract.any_done(tensordict):
+            return tensordict
+        return self.reset(
+            lift(tensordict, None, {}, None).update({key: tensordict.get(done) for key, done in contract.ends})
+        )
+
+    def step_and_maybe_reset(self, tensordict: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
+        """The stepped data, and the next step's input, in which the envs that ended have been reset."""
+        tensordict = self.step(tensordict)
+        return tensordict, self.maybe_reset(self.step_mdp(tensordict))
+
+    def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
+        """Writes random actions."""
+        tensordict = TensorDict(batch_size=self.batch_size, device=self.device) if tensordict is None else tensordict
+        self._check_input(tensordict, "rand_action")
+        leading = tensordict.batch_size[: tensordict.ndim - len(self._batch_size)]
+        for name, spec in self.full_action_spec._present():
+            if isinstance(action := spec.rand(leading), torch.Tensor):
+                put(tensordict, name, action)
+            else:
+                tensordict.update({name: action})
+        return tensordict
+
+    def rand_step(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
+        """A step with random actions. Without `tensordict`, the state that transforms carry starts from zero."""
+        return self.step(self.rand_action(self.full_state_spec.zero() if tensordict is None else tensordict))
+
+    def rollout(
+        self,
+        max_steps: int,
+        policy: Callable | None = None,
+        callback: Callable[[EnvBase, TensorDictBase], Any] | None = None,
+        *,
+        auto_reset: bool = True,
+        auto_cast_to_device: bool = False,
+        break_when_any_done: bool | None = None,
+        break_when_all_done: bool | None = None,
+        return_contiguous: bool = False,
+        tensordict: TensorDictBase | None = None,
+        set_truncated: bool = False,
+        trust_policy: bool = False,
+        storing_device: Any = None,
+    ) -> TensorDictBase:
+        """Up to `max_steps` steps, as `[*B, T]` with the last dimension named "time". Gradients are tracked.
+
+        Args:
+            policy: a module or function of TensorDicts, or a plain module of the observation. None acts at random.
+            callback: called with the env and the next step's input, after each step but the last.
+            auto_reset: reset first, passing `tensordict` on. Otherwise start from `tensordict`.
+            auto_cast_to_device: move the data to the policy's device and back.
+            break_when_any_done: stop when an env ends (the default). If False, reset it and go on.
+            break_when_all_done: stop when all have ended. Until then, those that have repeat their last state.
+            return_contiguous: raise if the steps differ in keys or shapes, rather than stack them lazily.
+            set_truncated: mark the last step as truncated and done.
+            trust_policy: call `policy` on TensorDicts, whatever its signature.
+        """
+        if break_when_any_done and break_when_all_done:
+            raise ValueError("break_when_any_done and break_when_all_done cannot both be True.")
+        if not auto_reset and tensordict is None:
+            raise ValueError("With auto_reset=False, pass the `tensordict` to start from.")
+        stop = "all" if break_when_all_done else "never" if break_when_any_done is False else "any"
+        max_steps = whole_number("max_steps", max_steps)
+        start = (
+            self.reset(tensordict)
+            if auto_reset
+            else self.maybe_reset(lift(tensordict, None, key_tree(("next",)), None))
+        )
+        options = {"callback": callback, "cast": auto_cast_to_device, "trust": trust_policy}
+        batch = _rollout.rollout(self, policy, start, max_steps, stop, **options)
+        if return_contiguous and type(batch) is not TensorDict:
+            raise RuntimeError("The steps of this rollout differ in keys or shapes: pass return_contiguous=False.")
+        if set_truncated:
+            _rollout.truncate_last_step(self, batch)
+        return batch if storing_device is None else batch.to(storing_device)
+
+    def fake_tensordict(self) -> TensorDictBase:
+        """Zeros in the layout of a step."""
+        fake = self.full_state_spec.zero().update(self.full_action_spec.zero())
+        fake.update(self.observation_spec.zero()).update(self.full_done_spec.zero())
+        after = self.observation_spec.zero().update(self.full_reward_spec.zero()).update(self.full_done_spec.zero())
+        return fake.set("next", after)
+
+    def check_env_specs(self, *args: Any, **kwargs: Any) -> None:
+        check_env_specs(self, *args, **kwargs)
+
+    def append_transform(self, transform: Callable) -> TransformedEnv:
+        """This env under `transform`."""
+        from torchrl.envs.transformed import TransformedEnv  # a subclass of this class
+
+        return TransformedEnv(self, transform)
+
+    def to(self, device: Any) -> Self:  # type: ignore[override]
+        """Moves the specs, the parameters and the returned data to `device`."""
+        refuse(self, dtype=device if isinstance(device, torch.dtype) else None)
+        self.device = device
+        return super().to(device)
+
+    def close(self, *, raise_if_closed: bool = False) -> None:
+        """Frees what the env holds. Closing twice is harmless, unless `raise_if_closed`."""
+        if self.is_closed and raise_if_closed:
+            raise RuntimeError(f"This {type(self).__name__} has already been closed.")
+        if not self.is_closed:
+            self.is_closed = True
+            self._close()
+
+    def _close(self) -> None:
+        pass
+
+    def extra_repr(self) -> str:
+        return f"batch_size={list(self.batch_size)}, device={self.device}"
+
+
+def _keep_others(fresh: TensorDictBase, old: TensorDictBase, group: tuple[str, ...], mask: torch.Tensor | None) -> None:
+    """Puts back the old values of the envs that a partial reset leaves alone, under `group`."""
+    if group:
+        fresh, old = fresh.get(group), old.get(group, None)
+    for name, value in list(fresh.items()) if old is not None else ():
+        previous = old.get(name, None)
+        if previous is None:
+            continue
+        if mask is None:
+            fresh.set(name, previous)
+        elif isinstance(value, torch.Tensor):
+            rows = mask.squeeze(-1)
+            fresh.set(name, value.where(rows.reshape(*rows.shape, *[1] * (value.ndim - rows.ndim)), previous))
+        elif getattr(value, "_is_non_tensor", False):
+            rows = mask.reshape(-1).tolist()
+            new, kept = (part.reshape(len(rows), -1).unbind(0) for part in (value, previous))
+            chosen = [n if restarts else k for restarts, n, k in zip(rows, new, kept, strict=True)]
+            fresh.set(name, torch.stack(chosen).reshape(value.shape))
+        else:
+            _keep_others(value, previous, (), mask)

@@ -1,0 +1,187 @@
+"""An env under transforms."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Self
+
+from tensordict import TensorDictBase
+
+from torchrl._utils import auto_unwrap_transformed_env
+from torchrl.data._layout import wrap
+from torchrl.data._pipeline import Pipeline
+from torchrl.data.tensor_specs import Composite, TensorSpec
+from torchrl.envs._specs import INPUTS, OUTPUTS
+from torchrl.envs.common import EnvBase
+from torchrl.ops.lanes import Guard, Unsupported
+from torchrl.transforms.base import Compose, Transform, as_transform
+
+
+class TransformedEnv(EnvBase):
+    """`base_env` as seen through `transform`. Unknown attributes are the base env's.
+
+    Around another `TransformedEnv`, it takes that one's base env and clones of its transforms, unless `auto_unwrap` is
+    False. `cache_specs` is accepted for compatibility: specs are always cached until a transform changes.
+    """
+
+    _returns_fresh_data = True
+    base_env: EnvBase
+    transform: Any
+
+    def __init__(
+        self,
+        base_env: EnvBase | None = None,
+        transform: Callable | None = None,
+        cache_specs: bool = True,
+        *,
+        env: EnvBase | None = None,
+        auto_unwrap: bool | None = None,
+        device: Any = None,
+    ) -> None:
+        base_env = env if base_env is None else base_env
+        if not isinstance(base_env, EnvBase):
+            raise TypeError(
+                f"TransformedEnv needs an EnvBase, got {type(base_env).__name__}. For Gymnasium, use GymWrapper."
+            )
+        transform = Compose() if transform is None else as_transform(transform)
+        if type(base_env) is TransformedEnv and (auto_unwrap_transformed_env() if auto_unwrap is None else auto_unwrap):
+            inner = [part.clone() for part in base_env.transform._leaves()]
+            outer = list(transform) if type(transform) is Compose and transform._container is None else [transform]
+            for part in outer if type(transform) is Compose and transform._container is None else ():
+                part._attach(None)
+            base_env, transform = base_env.base_env, Compose(*inner, *outer)
+        super().__init__(
+            device=base_env.device if device is None else device,
+            batch_size=base_env.batch_size,
+            allow_done_after_reset=base_env._allow_done_after_reset,
+        )
+        self.base_env = base_env if device is None else base_env.to(device)
+        self.batch_locked = base_env.batch_locked
+        self.transform = transform
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "transform":
+            value._attach(self)
+            value = value if self.device is None else value.to(self.device)
+            self.empty_cache()
+        super().__setattr__(name, value)
+
+    def __getattr__(self, name: str) -> Any:
+        modules = vars(self).get("_modules", {})
+        if name in modules:
+            return modules[name]
+        if name.startswith("__") or "base_env" not in modules:
+            raise AttributeError(name)
+        if hasattr(type(self), name):  # a property raised AttributeError: show that, not the base env's value
+            return object.__getattribute__(self, name)
+        return getattr(modules["base_env"], name)
+
+    def _layers(self) -> list[Transform]:
+        return [self.transform]
+
+    def _group(self, group: str) -> Composite:
+        base = self.base_env
+        base._group(group)
+        if self._cache.values.get("base", base._cache) is not base._cache:  # the base env's specs were replaced
+            self.empty_cache()
+        self._cache.values["base"] = base._cache
+        return self._cached("groups", self._transformed_groups)[group]
+
+    def _transformed_groups(self) -> dict[str, Composite]:
+        inputs, outputs = self.base_env.input_spec.clone(), self.base_env.output_spec.clone()
+        for layer in self._layers():
+            inputs, outputs = layer.transform_input_spec(inputs), layer.transform_output_spec(outputs)
+        specs = {group: (inputs if group in INPUTS else outputs)[f"full_{group}_spec"] for group in INPUTS + OUTPUTS}
+        return {group: self._as_group(group, spec) for group, spec in specs.items()}
+
+    def _set_group(self, group: str, spec: TensorSpec) -> None:
+        raise AttributeError(f"The {group} spec of a TransformedEnv follows from its parts: set the base env's.")
+
+    def _env_before(self, transform: Transform) -> EnvBase:
+        def view() -> EnvBase:
+            leaves, first = self.transform._leaves(), (transform._leaves() or [None])[0]
+            earlier = leaves[: leaves.index(first)] if first in leaves else leaves
+            return _Prefix(self.base_env, earlier) if earlier else self.base_env
+
+        return self._cached(f"before {id(transform)}", view)
+
+    def append_transform(self, transform: Callable) -> Self:
+        """Adds a transform after the others, in place."""
+        return self.insert_transform(len(self.transform) if isinstance(self.transform, Compose) else 1, transform)
+
+    def insert_transform(self, index: int, transform: Callable) -> Self:
+        """Adds a transform at `index`, in place."""
+        if not isinstance(self.transform, Compose):
+            self.transform._attach(None)
+            self.transform = Compose(self.transform)
+        transform = as_transform(transform)
+        self.transform.insert(index, transform if self.device is None else transform.to(self.device))
+        return self
+
+    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        layers, given = self._layers(), tensordict
+        for layer in reversed(layers):
+            given = layer.inv(given)
+        after = self.base_env._checked_step(given)
+        for layer in layers:
+            after = _returned(layer._step(tensordict, after), layer, "_step")
+        return self._with_user_flags(after, "_step")
+
+    def _reset(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
+        layers, given = self._layers(), tensordict
+        for layer in reversed(layers) if given is not None else ():
+            given = layer._inv_reset(given.copy()) if layer._has_inverse else given  # type: ignore[union-attr]
+        fresh = self.base_env._checked_reset(given, **kwargs)
+        tensordict = wrap({}, fresh.batch_size) if tensordict is None else tensordict
+        for layer in layers:
+            fresh = _returned(layer._reset(tensordict, fresh), layer, "_reset")
+        return self._with_user_flags(fresh, "_reset")
+
+    def _with_user_flags(self, data: TensorDictBase, method: str) -> TensorDictBase:
+        """A user's transform may raise `terminated` or `truncated` alone; `done` must follow."""
+        leaves = (leaf for layer in self._layers() for leaf in layer._leaves())
+        if self._cached(
+            "has_user_transform", lambda: any(not type(t).__module__.startswith("torchrl.") for t in leaves)
+        ):
+            self._contract._complete_flags(data, method)
+        return data
+
+    def _pipeline(self, guard: Guard) -> Pipeline:
+        self._group("action")  # working out the specs may settle a transform's keys
+        guard.stock(self, _Prefix if isinstance(self, _Prefix) else TransformedEnv)
+        pipeline = self.base_env._pipeline(guard)
+        if self.base_env.run_type_checks:
+            raise Unsupported("the base env checks types")
+        for layer in self._layers():
+            layer._extend(pipeline, guard)
+        return pipeline
+
+    def _seed_envs(self, seed: int | None, static_seed: bool) -> int | None:
+        return self.base_env._seed_envs(seed, static_seed)
+
+    def to(self, device: Any) -> Self:  # type: ignore[override]
+        self.base_env.to(device)
+        super().to(device)
+        self.empty_cache()
+        return self
+
+    def _close(self) -> None:
+        self.transform.close()
+        self.base_env.close()
+
+
+class _Prefix(TransformedEnv):
+    """A base env under the first few transforms of another env, which keeps owning them."""
+
+    def __init__(self, base_env: EnvBase, transforms: list[Transform]) -> None:
+        super().__init__(base_env, auto_unwrap=False)
+        self._borrowed = transforms
+
+    def _layers(self) -> list[Transform]:
+        return self._borrowed
+
+
+def _returned(data: Any, transform: Transform, method: str) -> TensorDictBase:
+    if not isinstance(data, TensorDictBase):
+        raise TypeError(f"{type(transform).__name__}.{method} must return a TensorDict, got {type(data).__name__}.")
+    return data

@@ -1,0 +1,305 @@
+"""Distributions over real vectors. They stay finite when saturated, and follow their parameters' dtype and device."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from tensordict.nn import NormalParamExtractor
+from torch import Tensor
+from torch import distributions as D
+from torch.nn.functional import softplus
+
+from torchrl._aliases import old_keywords
+from torchrl.ops import noise
+
+__all__ = ["Delta", "IndependentNormal", "NormalParamExtractor", "TanhDelta", "TanhNormal", "TruncatedNormal"]
+
+_LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
+
+
+def _softly_bounded(loc: Tensor, upscale: Any, tanh_loc: bool) -> Tensor:
+    return (loc / upscale).tanh() * upscale if tanh_loc else loc
+
+
+def _bounds(low: Any, high: Any, like: Tensor) -> tuple[Any, Any]:
+    """Numbers stay numbers, so that they cost nothing; anything else follows `like`."""
+    if isinstance(low, int | float) and isinstance(high, int | float):
+        ordered = low < high
+    else:
+        low, high = (torch.as_tensor(bound, dtype=like.dtype, device=like.device) for bound in (low, high))
+        ordered = torch.compiler.is_compiling() or low.is_meta or bool((low < high).all())
+    if not ordered:
+        raise ValueError(f"low must be below high, got low={low} and high={high}.")
+    return low, high
+
+
+def _is_unit(low: Any, high: Any) -> bool:
+    return not isinstance(low, Tensor) and (low, high) == (-1, 1)
+
+
+def squash(value: Tensor, low: Any, high: Any, safe: bool = True) -> Tensor:
+    """tanh, stretched to the bounds. If `safe`, it stays strictly inside them."""
+    unit, edge = value.tanh(), 1 - torch.finfo(value.dtype).resolution
+    unit = unit.clamp(-edge, edge) if safe else unit
+    return unit if _is_unit(low, high) else unit * ((high - low) / 2) + (high + low) / 2
+
+
+def _sum_last(value: Tensor, ndim: int) -> Tensor:
+    return value.sum(tuple(range(-ndim, 0))) if ndim else value
+
+
+class _Elementwise(D.Distribution):
+    """Independent elements, of which the last `event_dims` dimensions make one event."""
+
+    arg_constraints: Any = {}
+    has_rsample = True
+
+    def __init__(self, shape: torch.Size, event_dims: int) -> None:
+        self._event_dims = min(event_dims, len(shape))
+        split = len(shape) - self._event_dims
+        super().__init__(shape[:split], shape[split:], validate_args=False)
+
+
+class IndependentNormal(D.Independent):
+    """A Gaussian with independent dimensions. With `tanh_loc`, the mean is kept softly within ±`upscale`."""
+
+    def __init__(
+        self, loc: Tensor, scale: Tensor, upscale: float = 5.0, tanh_loc: bool = False, event_dim: int = 1
+    ) -> None:
+        normal = D.Normal(_softly_bounded(loc, upscale, tanh_loc), scale, validate_args=False)
+        super().__init__(normal, event_dim, validate_args=False)
+
+    def rsample(self, sample_shape: Any = ()) -> Tensor:
+        loc, scale = self.base_dist.loc, self.base_dist.scale
+        return loc + scale * noise.normal((*sample_shape, *loc.shape), loc.dtype, loc.device)
+
+    @torch.no_grad()
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        return self.rsample(sample_shape)
+
+    @property
+    def deterministic_sample(self) -> Tensor:
+        return self.mean
+
+
+class TanhNormal(_Elementwise):
+    """A Gaussian squashed by tanh into (`low`, `high`) (Haarnoja et al., arXiv 1801.01290, appendix C).
+
+    It has no closed-form mode, mean or entropy; `deterministic_sample` is the squashed `loc`.
+    """
+
+    @old_keywords
+    def __init__(
+        self,
+        loc: Tensor,
+        scale: Tensor | float,
+        upscale: Any = 5.0,
+        low: Any = -1.0,
+        high: Any = 1.0,
+        event_dims: int | None = None,
+        tanh_loc: bool = False,
+        safe_tanh: bool = True,
+    ) -> None:
+        loc = _softly_bounded(torch.as_tensor(loc), upscale, tanh_loc)
+        scale = torch.as_tensor(scale, dtype=loc.dtype, device=loc.device)
+        self.loc, self.scale = (loc, scale) if loc.shape == scale.shape else torch.broadcast_tensors(loc, scale)
+        self.low, self.high = _bounds(low, high, loc)
+        self.safe_tanh = safe_tanh
+        self._drawn: tuple[Tensor, Tensor, Tensor] | None = None
+        super().__init__(self.loc.shape, 1 if event_dims is None else event_dims)
+
+    @property
+    def support(self) -> Any:
+        return D.constraints.independent(D.constraints.interval(self.low, self.high), self._event_dims)
+
+    @property
+    def root_dist(self) -> D.Normal:
+        return D.Normal(self.loc, self.scale, validate_args=False)
+
+    @property
+    def base_dist(self) -> D.Independent:
+        return D.Independent(self.root_dist, self._event_dims, validate_args=False)
+
+    def _draw(self, sample_shape: Any) -> tuple[Tensor, Tensor, Tensor]:
+        standard = noise.normal((*sample_shape, *self.loc.shape), self.loc.dtype, self.loc.device)
+        raw = torch.addcmul(self.loc, self.scale, standard)
+        return squash(raw, self.low, self.high, self.safe_tanh), raw, standard
+
+    def rsample(self, sample_shape: Any = ()) -> Tensor:
+        self._drawn = self._draw(sample_shape)
+        return self._drawn[0]
+
+    def rsample_with_log_prob(self, sample_shape: Any = ()) -> tuple[Tensor, Tensor]:
+        """A sample and its density before rounding, which stays exact where tanh saturates."""
+        sample, raw, standard = self._draw(sample_shape)
+        return sample, self._log_density(raw, standard)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        # Inverting a saturated tanh would lose the gradient. Without one, the same value must give the same density
+        # whoever asks, or PPO's ratios would not start at 1.
+        if self._drawn is not None and value is self._drawn[0] and value.requires_grad:
+            return self._log_density(*self._drawn[1:])
+        unit = torch.as_tensor(value, dtype=self.loc.dtype, device=self.loc.device)
+        if not _is_unit(self.low, self.high):
+            unit = (unit - (self.high + self.low) / 2) / ((self.high - self.low) / 2)
+        edge = 1 - torch.finfo(unit.dtype).resolution
+        raw = unit.clamp(-edge, edge).atanh()
+        return self._log_density(raw, (raw - self.loc) / self.scale)
+
+    def _log_density(self, raw: Tensor, standard: Tensor) -> Tensor:
+        half_range = (self.high - self.low) / 2
+        constant = (
+            _LOG_SQRT_2PI + math.log(4) + (half_range.log() if torch.is_tensor(half_range) else math.log(half_range))
+        )
+        # -log(1 - tanh(x)²) = 2 (x + softplus(-2x)) - log 4
+        density = torch.add(-0.5 * standard.square() - constant - self.scale.log(), raw + softplus(-2 * raw), alpha=2)
+        return _sum_last(density, self._event_dims)
+
+    @property
+    def deterministic_sample(self) -> Tensor:
+        return squash(self.loc, self.low, self.high, self.safe_tanh)
+
+    @property
+    def mode(self) -> Tensor:
+        raise NotImplementedError("TanhNormal has no closed-form mode: use ExplorationType.DETERMINISTIC.")
+
+
+@D.register_kl(TanhNormal, TanhNormal)
+def _kl_of_tanh_normals(p: TanhNormal, q: TanhNormal) -> Tensor:
+    if not all(torch.equal(torch.as_tensor(a), torch.as_tensor(b)) for a, b in ((p.low, q.low), (p.high, q.high))):
+        raise NotImplementedError("The KL divergence of TanhNormals needs equal bounds.")
+    return D.kl_divergence(p.base_dist, q.base_dist)
+
+
+class TruncatedNormal(_Elementwise):
+    """A Gaussian cut to [`low`, `high`], with independent dimensions. `deterministic_sample` is its mean."""
+
+    @old_keywords
+    def __init__(
+        self, loc: Tensor, scale: Any, upscale: Any = 5.0, low: Any = -1.0, high: Any = 1.0, tanh_loc: bool = False
+    ) -> None:
+        loc = _softly_bounded(torch.as_tensor(loc), upscale, tanh_loc)
+        given = (scale, *_bounds(low, high, loc))
+        given_tensors = (torch.as_tensor(value, dtype=loc.dtype, device=loc.device) for value in given)
+        self.loc, self.scale, self.low, self.high = torch.broadcast_tensors(loc, *given_tensors)
+        super().__init__(self.loc.shape, 1)
+        # Work in float64, in standard units, mirrored so that the interval lies in the left tail, where Φ is precise.
+        self._sign = torch.where(self.low + self.high > 2 * self.loc, -1.0, 1.0).double()
+        ends = [self._standardised(bound.nan_to_num().clamp(-1e30, 1e30)) for bound in (self.low, self.high)]
+        self._far, self._near = torch.minimum(*ends).clamp_min(-1e100), torch.maximum(*ends).clamp_max(1e100)
+        self._log_far, self._log_near = _log_cdf(self._far), _log_cdf(self._near)
+        self._log_mass = self._log_near + torch.log(-torch.expm1(self._log_far - self._log_near))
+
+    def _standardised(self, value: Tensor) -> Tensor:
+        return self._sign * (value.double() - self.loc.double()) / self.scale.double()
+
+    def _restored(self, standard: Tensor) -> Tensor:
+        value = self.loc.double() + self._sign * standard * self.scale.double()
+        return value.to(self.loc.dtype).clamp(self.low, self.high)
+
+    def _density_at(self, standard: Tensor) -> Tensor:
+        return torch.exp(-0.5 * standard.square() - _LOG_SQRT_2PI - self._log_mass)
+
+    @property
+    def support(self) -> Any:
+        return D.constraints.independent(D.constraints.interval(self.low, self.high), self._event_dims)
+
+    def rsample(self, sample_shape: Any = ()) -> Tensor:
+        share = noise.uniform((*sample_shape, *self.loc.shape), torch.float64, self.loc.device).clamp_min(1e-300)
+        log_cdf = torch.logaddexp(self._log_far, share.log() + self._log_mass)
+        # Beyond 30 deviations Φ underflows, and the tail is exponential to within a thousandth.
+        tail = self._near + (self._log_near - log_cdf) / self._near.clamp_max(-30)
+        return self._restored(
+            torch.where(self._near < -30, tail, torch.special.ndtri(log_cdf.exp().clamp(1e-300, 1 - 1e-16)))
+        )
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        """Values outside the bounds, as rounding makes them, count as on the bounds."""
+        value = torch.as_tensor(value, dtype=self.loc.dtype, device=self.loc.device).clamp(self.low, self.high)
+        density = -0.5 * self._standardised(value).square() - _LOG_SQRT_2PI - self._log_mass - self.scale.double().log()
+        return _sum_last(density, self._event_dims).to(self.loc.dtype)
+
+    @property
+    def mean(self) -> Tensor:
+        tail = self._near + 1 / self._near.clamp_max(-1e3)
+        return self._restored(
+            torch.where(self._near < -1e3, tail, self._density_at(self._far) - self._density_at(self._near))
+        )
+
+    @property
+    def mode(self) -> Tensor:
+        return self.loc.clamp(self.low, self.high)
+
+    @property
+    def deterministic_sample(self) -> Tensor:
+        return self.mean
+
+    def entropy(self) -> Tensor:
+        edges = self._far * self._density_at(self._far) - self._near * self._density_at(self._near)
+        tail = 1 - (-self._near).clamp_min(1e3).log()
+        standard = torch.where(self._near < -1e3, tail, _LOG_SQRT_2PI + 0.5 + self._log_mass + edges / 2)
+        return _sum_last(standard + self.scale.double().log(), self._event_dims).to(self.loc.dtype)
+
+
+def _log_cdf(standard: Tensor) -> Tensor:
+    """log Φ. Far in the left tail torch's gradient overflows, so the asymptotic series serves there."""
+    far = standard.clamp_max(-1e3)
+    series = -0.5 * far.square() - _LOG_SQRT_2PI - (-far).log() - far.square().reciprocal()
+    return torch.where(standard < -1e3, series, torch.special.log_ndtr(standard.clamp(-1e3, 1e3)))
+
+
+class Delta(_Elementwise):
+    """All the mass at `param`: the density is infinite within `atol` and `rtol` of it, and zero elsewhere."""
+
+    def __init__(
+        self, param: Tensor, atol: float = 1e-6, rtol: float = 1e-6, batch_shape: Any = None, event_shape: Any = None
+    ) -> None:
+        self.param, self.atol, self.rtol = param, atol, rtol
+        event_dims = 1 if batch_shape is None else param.ndim - len(batch_shape)
+        super().__init__(param.shape, event_dims if event_shape is None else len(event_shape))
+
+    def rsample(self, sample_shape: Any = ()) -> Tensor:
+        return self.mode.expand(*sample_shape, *self.param.shape)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        misses = _sum_last(
+            ~torch.isclose(value.to(self.param.dtype), self.mode, self.rtol, self.atol), self._event_dims
+        )
+        return torch.where(misses == 0, torch.inf, -torch.inf).to(self.param.dtype)
+
+    @property
+    def mode(self) -> Tensor:
+        return self.param
+
+    @property
+    def mean(self) -> Tensor:
+        return self.mode
+
+    @property
+    def deterministic_sample(self) -> Tensor:
+        return self.mode
+
+
+class TanhDelta(Delta):
+    """A `Delta` at `param` squashed by tanh into (`low`, `high`)."""
+
+    @old_keywords
+    def __init__(
+        self,
+        param: Tensor,
+        low: Any = -1.0,
+        high: Any = 1.0,
+        event_dims: int = 1,
+        atol: float = 1e-6,
+        rtol: float = 1e-6,
+        safe: bool = True,
+    ) -> None:
+        super().__init__(param, atol, rtol, event_shape=param.shape[max(0, param.ndim - event_dims) :])
+        self.low, self.high = _bounds(low, high, param)
+        self.safe = safe
+
+    @property
+    def mode(self) -> Tensor:
+        return squash(self.param, self.low, self.high, self.safe)

@@ -1,0 +1,328 @@
+"""The base class of transforms, and `Compose`."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Self
+
+from tensordict import TensorDictBase
+from tensordict.utils import NestedKey
+from torch import Tensor, nn
+
+from torchrl.data._layout import as_key, as_keys, require
+from torchrl.data._pipeline import Pipeline
+from torchrl.data.tensor_specs import Composite, TensorSpec
+from torchrl.ops.lanes import Guard, Unsupported
+
+Keys = NestedKey | Sequence[NestedKey] | None
+
+
+class Transform(nn.Module):
+    """Changes what an env returns (`in_keys` to `out_keys`) and what it is given (`out_keys_inv` to `in_keys_inv`).
+
+    A subclass defines `_apply_transform` and `_inv_apply_transform` on tensors, or `_call`, `_inv_call`, `_step` and
+    `_reset` on TensorDicts, and the `transform_*_spec` methods for the specs that it changes. Called as a module, for
+    instance on replay samples, it maps `in_keys` to `out_keys`.
+    """
+
+    _container: Any = None  # the Compose or the env that holds this transform
+
+    def __init__(
+        self, in_keys: Keys = None, out_keys: Keys = None, in_keys_inv: Keys = None, out_keys_inv: Keys = None
+    ) -> None:
+        super().__init__()
+        self.in_keys, self.in_keys_inv = as_keys(in_keys), as_keys(in_keys_inv)
+        self.out_keys = as_keys(in_keys if out_keys is None else out_keys)
+        self.out_keys_inv = as_keys(in_keys_inv if out_keys_inv is None else out_keys_inv)
+
+    def _pairs(self, inverse: bool = False) -> list[tuple[NestedKey, NestedKey]]:
+        """(read, written) for each key."""
+        read, written = (self.out_keys_inv, self.in_keys_inv) if inverse else (self.in_keys, self.out_keys)
+        if len(read) != len(written):
+            raise ValueError(
+                f"{type(self).__name__} needs one output key for each input key, got {read} and {written}."
+            )
+        return list(zip(read, written, strict=True))
+
+    def _apply_transform(self, obs: Tensor) -> Tensor:
+        raise NotImplementedError(f"{type(self).__name__} has in_keys, so it must define _apply_transform or _call.")
+
+    def _inv_apply_transform(self, state: Tensor) -> Tensor:
+        return state
+
+    def _map(self, data: TensorDictBase, inverse: bool = False, optional: Callable | None = None) -> TensorDictBase:
+        """Applies the transform to each key. A key may be absent if `optional(key)`."""
+        function = self._inv_apply_transform if inverse else self._apply_transform
+        for read, written in self._pairs(inverse):
+            value = data.get(read, None)
+            if value is not None:
+                data.set(written, function(value))
+            elif optional is None or not optional(read):
+                require(data, read, self)
+        return data
+
+    def _call(self, next_tensordict: TensorDictBase) -> TensorDictBase:
+        """Transforms what a step or a reset returned. The reward is absent after a reset."""
+        return self._map(next_tensordict, optional=self._is_reward)
+
+    def _is_reward(self, key: NestedKey) -> bool:
+        parent = self.parent
+        return key == "reward" or (parent is not None and key in parent.reward_keys)
+
+    def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
+        """Transforms the result of a step. `tensordict` is the step's input."""
+        return self._call(next_tensordict)
+
+    def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> TensorDictBase:
+        """Transforms the result of a reset. In a partial reset, `tensordict["_reset"]` says which envs count."""
+        # A subclass's own `_call` may assume a step, so it says for itself what a reset does.
+        return self._call(tensordict_reset) if type(self)._call is Transform._call else tensordict_reset
+
+    def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Transforms what a step is given."""
+        return self._map(tensordict, inverse=True)
+
+    def _inv_reset(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Transforms whichever inputs a reset is given, such as the state of a stateless env."""
+        if type(self)._inv_call is not Transform._inv_call:
+            return tensordict
+        return self._map(tensordict, inverse=True, optional=lambda key: True)
+
+    def inv(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """The inverse transform of a shallow copy."""
+        return self._inv_call(tensordict.copy()) if self._has_inverse else tensordict
+
+    @property
+    def _has_inverse(self) -> bool:
+        return bool(self.in_keys_inv) or type(self)._inv_call is not Transform._inv_call
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Transforms stored data in place. A key that exists only under "next", as the reward does, is found there."""
+        for read, written in self._pairs():
+            data = tensordict
+            if tensordict.get(read, None) is None and tensordict.get(as_key(("next", read)), None) is not None:
+                data = tensordict.get("next")
+            data.set(written, self._apply_transform(require(data, read, self)))
+        return tensordict
+
+    def transform_output_spec(self, output_spec: Composite) -> Composite:
+        for name in ("observation", "reward", "done"):
+            key = f"full_{name}_spec"
+            output_spec[key] = getattr(self, f"transform_{name}_spec")(output_spec[key])
+        return output_spec
+
+    def transform_input_spec(self, input_spec: Composite) -> Composite:
+        for name in ("action", "state"):
+            key = f"full_{name}_spec"
+            input_spec[key] = getattr(self, f"transform_{name}_spec")(input_spec[key])
+        return input_spec
+
+    def transform_observation_spec(self, observation_spec: Composite) -> Composite:
+        return observation_spec
+
+    def transform_reward_spec(self, reward_spec: Composite) -> Composite:
+        return reward_spec
+
+    def transform_done_spec(self, done_spec: Composite) -> Composite:
+        return done_spec
+
+    def transform_action_spec(self, action_spec: Composite) -> Composite:
+        return action_spec
+
+    def transform_state_spec(self, state_spec: Composite) -> Composite:
+        return state_spec
+
+    @property
+    def container(self) -> Any:
+        """The `TransformedEnv` that this transform is part of, or None."""
+        holder = self._container
+        return holder.container if isinstance(holder, Transform) else holder
+
+    @property
+    def parent(self) -> Any:
+        """The env as this transform sees it: the base env under the transforms that come before. None outside one."""
+        env = self.container
+        return None if env is None else env._env_before(self)
+
+    def _attach(self, container: Any) -> None:
+        if container is not None and self._container not in (None, container):
+            raise ValueError(f"This {type(self).__name__} is already in use. Pass `transform.clone()` instead.")
+        vars(self)["_container"] = container  # not a child module
+
+    def _specs_changed(self) -> None:
+        """Call when something that the specs depend on has changed."""
+        if self.container is not None:
+            self.container.empty_cache()
+
+    def clone(self) -> Self:
+        """A copy that belongs to no env."""
+        return copy.deepcopy(self, {} if self._container is None else {id(self._container): None})
+
+    def _leaves(self) -> list[Transform]:
+        return [self]
+
+    def close(self) -> None:
+        """Called when the env is closed."""
+
+    def _extend(self, pipeline: Pipeline, guard: Guard) -> None:
+        """Adds this transform to in-place stepping."""
+        raise Unsupported(f"{type(self).__name__} has no in-place form")
+
+    def extra_repr(self) -> str:
+        return f"in_keys={self.in_keys}" if self.in_keys else ""
+
+
+class Compose(Transform):
+    """Transforms in order. Their inverses run in the opposite order."""
+
+    def __init__(self, *transforms: Any) -> None:
+        super().__init__()
+        self.transforms: Any = nn.ModuleList()
+        for transform in (
+            transforms[0] if len(transforms) == 1 and isinstance(transforms[0], list | tuple) else transforms
+        ):
+            self.append(transform)
+
+    def append(self, transform: Transform | Callable) -> None:
+        self.insert(len(self), transform)
+
+    def insert(self, index: int, transform: Transform | Callable) -> None:
+        if not -len(self) <= index <= len(self):
+            raise IndexError(f"Cannot insert at {index} among {len(self)} transforms.")
+        transform = as_transform(transform)
+        transform._attach(self)
+        self.transforms.insert(index + len(self) if index < 0 else index, transform)
+        self._specs_changed()
+
+    def __len__(self) -> int:
+        return len(self.transforms)
+
+    def __iter__(self) -> Iterator[Transform]:
+        return iter(self._modules["transforms"]._modules.values())  # type: ignore[arg-type, union-attr]
+
+    def __getitem__(self, index: int | slice) -> Any:
+        """A transform; for a slice, a `Compose` of clones."""
+        if isinstance(index, slice):
+            return Compose(*(transform.clone() for transform in self.transforms[index]))
+        return self.transforms[index]
+
+    def _leaves(self) -> list[Transform]:
+        return [leaf for transform in self for leaf in transform._leaves()]
+
+    @property
+    def _has_inverse(self) -> bool:
+        return any(transform._has_inverse for transform in self)
+
+    def _chain(self, method: str, value: Any, backwards: bool = False) -> Any:
+        for transform in reversed(list(self)) if backwards else self:
+            value = getattr(transform, method)(value)
+        return value
+
+    def _call(self, next_tensordict: TensorDictBase) -> TensorDictBase:
+        return self._chain("_call", next_tensordict)
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        return self._chain("__call__", tensordict)
+
+    def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
+        return self._chain("_inv_call", tensordict, backwards=True)
+
+    def _inv_reset(self, tensordict: TensorDictBase) -> TensorDictBase:
+        return self._chain("_inv_reset", tensordict, backwards=True)
+
+    def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
+        for transform in self:
+            next_tensordict = transform._step(tensordict, next_tensordict)
+        return next_tensordict
+
+    def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> TensorDictBase:
+        for transform in self:
+            tensordict_reset = transform._reset(tensordict, tensordict_reset)
+        return tensordict_reset
+
+    def transform_output_spec(self, output_spec: Composite) -> Composite:
+        return self._chain("transform_output_spec", output_spec)
+
+    def transform_input_spec(self, input_spec: Composite) -> Composite:
+        return self._chain("transform_input_spec", input_spec)
+
+    def transform_observation_spec(self, observation_spec: Composite) -> Composite:
+        return self._chain("transform_observation_spec", observation_spec)
+
+    def dump(self, **kwargs: Any) -> None:
+        """Calls `dump` on each transform that has one, such as a recorder."""
+        for transform in self:
+            if hasattr(transform, "dump"):
+                transform.dump(**kwargs)  # type: ignore[operator]
+
+    def close(self) -> None:
+        for transform in self:
+            transform.close()
+
+    def _extend(self, pipeline: Pipeline, guard: Guard) -> None:
+        guard.stock(self, Compose)
+        guard.container(self.transforms._modules)
+        for transform in self:
+            transform._extend(pipeline, guard)
+
+
+class _FunctionTransform(Transform):
+    """Any function from a TensorDict to a TensorDict."""
+
+    def __init__(self, function: Callable) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        return self.function(tensordict)
+
+    _call = forward
+
+    def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> TensorDictBase:
+        return self.function(tensordict_reset)
+
+
+def as_transform(transform: Transform | Callable) -> Transform:
+    if isinstance(transform, type) or not callable(transform):
+        raise TypeError(f"Expected a Transform or a function of a TensorDict, got {transform!r}.")
+    return transform if isinstance(transform, Transform) else _FunctionTransform(transform)
+
+
+def _apply_to_composite(method: Callable) -> Callable:
+    """Turns a `transform_*_spec` method written for one leaf into one that maps `in_keys` to `out_keys`."""
+
+    @functools.wraps(method)
+    def wrapper(self: Transform, spec: TensorSpec) -> TensorSpec:
+        if not isinstance(spec, Composite):
+            return method(self, spec)
+        for read, written in self._pairs():
+            if read in spec:
+                spec[written] = method(self, spec[read].clone())
+        return spec
+
+    return wrapper
+
+
+def reset_mask(tensordict: TensorDictBase | None, like: Tensor, key: NestedKey = "_reset") -> Tensor | None:
+    """Which envs a partial reset restarts, shaped to broadcast with `like`. None means all."""
+    mask = None if tensordict is None else tensordict.get(key, None)
+    if mask is None:
+        return None
+    mask = mask.squeeze(-1) if mask.ndim > tensordict.ndim else mask  # type: ignore[union-attr]
+    return mask.reshape(*mask.shape, *[1] * (like.ndim - mask.ndim))
+
+
+class SizedByData(Transform):
+    """A transform whose buffers get their shapes from data, and so also from a loaded `state_dict`."""
+
+    _sized_buffers: tuple[str, ...] = ()
+
+    def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any) -> None:
+        for name in self._sized_buffers:
+            saved, own = state_dict.get(prefix + name), self._buffers.get(name)
+            if saved is not None and (own is None or own.shape != saved.shape):
+                self.register_buffer(name, saved.clone())
+        super()._load_from_state_dict(state_dict, prefix, *args)
+        self._specs_changed()

@@ -1,0 +1,133 @@
+"""Transforms that join and drop entries."""
+
+from __future__ import annotations
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.utils import NestedKey
+from torch import Tensor
+
+from torchrl.data._layout import as_key, as_keys, as_path, require
+from torchrl.data._pipeline import Pipeline
+from torchrl.data.tensor_specs import Bounded, Composite, Unbounded
+from torchrl.ops import stepping
+from torchrl.ops.lanes import Guard, Unsupported
+from torchrl.transforms.base import Keys, Transform
+
+
+def _drop(data: TensorDictBase | Composite, keys: list[NestedKey]) -> None:
+    """Removes `keys`, and the nested containers that this leaves empty."""
+    for key in keys:
+        path = as_path(key)
+        while path and data.pop(path, None) is not None:
+            path = path[:-1]
+            if path and not data.get(path).is_empty():
+                break
+
+
+class CatTensors(Transform):
+    """Joins `in_keys` (by default all observations) along `dim` into `out_key`, in sorted order unless `sort=False`.
+
+    `del_keys` removes the inputs. With `unsqueeze_if_oor`, an input that lacks `dim`, such as a scalar, gets it.
+    """
+
+    def __init__(
+        self,
+        in_keys: Keys = None,
+        out_key: NestedKey = "observation_vector",
+        dim: int = -1,
+        *,
+        del_keys: bool = True,
+        unsqueeze_if_oor: bool = False,
+        sort: bool = True,
+    ) -> None:
+        super().__init__(sorted(as_keys(in_keys), key=as_path) if sort else in_keys, [out_key])
+        if dim >= 0:
+            raise ValueError(f"dim must be negative, so that it suits any batch shape, got {dim}.")
+        self.dim, self.del_keys, self.unsqueeze_if_oor, self.sort = dim, del_keys, unsqueeze_if_oor, sort
+
+    def _sources(self) -> list[NestedKey]:
+        if self.in_keys:
+            return self.in_keys
+        if self.container is None:
+            raise RuntimeError("Outside an env, CatTensors needs in_keys.")
+        keys = self.parent.observation_keys
+        return sorted(keys, key=as_path) if self.sort else keys
+
+    def _joined(self, values: list[Tensor], batch_ndim: int) -> Tensor:
+        for position, (key, value) in enumerate(zip(self._sources(), values, strict=True)):
+            missing = batch_ndim - self.dim - value.ndim
+            if missing > 0 and not self.unsqueeze_if_oor:
+                raise ValueError(
+                    f"{key!r} of shape {list(value.shape)} has no dimension {self.dim}: pass unsqueeze_if_oor=True."
+                )
+            values[position] = value.reshape(*value.shape, *[1] * missing)
+        return torch.cat(values, self.dim)
+
+    def _call(self, next_tensordict: TensorDictBase) -> TensorDictBase:
+        joined = self._joined([require(next_tensordict, key, self) for key in self._sources()], next_tensordict.ndim)
+        _drop(next_tensordict, self._sources() if self.del_keys else [])
+        return next_tensordict.set(self.out_keys[0], joined)
+
+    forward = _call  # type: ignore[assignment]
+
+    def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> TensorDictBase:
+        return self._call(tensordict_reset)
+
+    def transform_observation_spec(self, observation_spec: Composite) -> Composite:
+        specs, ndim = [observation_spec[key] for key in self._sources()], observation_spec.ndim
+        like = self._joined([spec.zero() for spec in specs], ndim)
+        _drop(observation_spec, self._sources() if self.del_keys else [])
+        observation_spec[self.out_keys[0]] = Unbounded(like.shape, like.device, like.dtype)
+        if all(isinstance(spec, Bounded) for spec in specs):
+            low, high = (self._joined([getattr(spec, end) for spec in specs], ndim) for end in ("low", "high"))
+            observation_spec[self.out_keys[0]] = Bounded(low, high, like.shape, like.device, like.dtype)
+        return observation_spec
+
+    def _extend(self, pipeline: Pipeline, guard: Guard) -> None:
+        guard.stock(self, CatTensors)
+        sources, ndim = [pipeline.output(key, self) for key in self._sources()], len(pipeline.batch_size)
+        out = self._joined(list(sources), ndim)
+        if out.ndim == ndim + 1 and all(source.dtype is out.dtype for source in sources):
+            offset = 0
+            for source in sources:
+                pipeline.stages.append(stepping.copy(out, source, pipeline.envs, offset))
+                offset += source.numel() // pipeline.envs
+        else:
+            pipeline.stages.append(stepping.callback(lambda: out.copy_(self._joined(list(sources), ndim))))
+        for key in self._sources() if self.del_keys else []:
+            pipeline.outputs.pop(key, None)
+        pipeline.outputs[self.out_keys[0]] = out
+
+
+class ExcludeTransform(Transform):
+    """Removes keys from what the env returns, or with `inverse` from what it is given (or a buffer stores)."""
+
+    def __init__(self, *excluded_keys: NestedKey, inverse: bool = False) -> None:
+        super().__init__()
+        self.excluded_keys, self.inverse = [as_key(key) for key in excluded_keys], inverse
+        if not all(isinstance(key, str | tuple) and key for key in self.excluded_keys):
+            raise TypeError(f"Pass the keys to exclude as separate arguments, got {excluded_keys}.")
+
+    def _call(self, next_tensordict: TensorDictBase) -> TensorDictBase:
+        return next_tensordict if self.inverse else next_tensordict.exclude(*self.excluded_keys)
+
+    forward = _call  # type: ignore[assignment]
+
+    def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
+        return tensordict.exclude(*self.excluded_keys) if self.inverse else tensordict
+
+    def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> TensorDictBase:
+        return self._call(tensordict_reset)
+
+    def transform_output_spec(self, output_spec: Composite) -> Composite:
+        for name, specs in output_spec.items() if not self.inverse else ():
+            output_spec[name] = specs.exclude(*self.excluded_keys)
+        return output_spec
+
+    def _extend(self, pipeline: Pipeline, guard: Guard) -> None:
+        guard.stock(self, ExcludeTransform)
+        if self.inverse:
+            raise Unsupported("ExcludeTransform has inverse=True")
+        for path in map(as_path, self.excluded_keys):
+            pipeline.outputs = {key: a for key, a in pipeline.outputs.items() if as_path(key)[: len(path)] != path}
