@@ -1,0 +1,226 @@
+"""What the on-policy losses share: advantages, the entropy bonus and the critic's term."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import CompositeDistribution, dispatch, set_composite_lp_aggregate
+from tensordict.utils import NestedKey
+from torch import Tensor, nn
+
+from torchrl._aliases import old_keywords
+from torchrl._checks import one_of, whole_number
+from torchrl.data._layout import require
+from torchrl.objectives._keys import TRANSITION_KEYS
+from torchrl.objectives.common import LossModule, aligned
+from torchrl.objectives.utils import DISTANCES, ValueEstimators, distance_loss
+
+
+def _summed(per_head: TensorDictBase, batch: TensorDictBase) -> Tensor:
+    return sum(value.reshape(*batch.batch_size, -1).sum(-1) for value in per_head.values(True, True))  # type: ignore[return-value]
+
+
+class PolicyGradientLoss(LossModule):
+    """Returns "loss_objective", "loss_entropy" and "loss_critic", with "entropy".
+
+    Reads "advantage" and "value_target" `[..., 1]`; when they are missing, it computes them, by default with GAE.
+
+    Args:
+        entropy_bonus, entropy_coeff: the entropy is exact, or else estimated from `samples_mc_entropy` samples.
+        critic_coeff: the weight of "loss_critic"; with 0, or with no critic, that term is left out.
+        clip_value: also charge the value after clipping it to within this much of the stored one, if that is worse.
+        normalize_advantage: standardise over the real rows, apart for each of `normalize_advantage_exclude_dims`.
+        separate_losses: parameters that the networks share are trained by the actor's terms alone.
+        functional: accepted for compatibility; it has no effect.
+    """
+
+    default_value_estimator = ValueEstimators.GAE
+    logged_keys: tuple[str, ...] = ("entropy",)
+    _default_keys = {
+        "advantage": "advantage",
+        "value_target": "value_target",
+        "value": "state_value",
+        "action": "action",
+        "sample_log_prob": None,
+        **TRANSITION_KEYS,
+    }
+    entropy_coeff: Tensor
+    critic_coeff: Tensor | None
+    clip_value: Tensor | None
+
+    @old_keywords
+    def __init__(
+        self,
+        actor_network: nn.Module | None = None,
+        critic_network: nn.Module | None = None,
+        *,
+        entropy_bonus: bool = True,
+        samples_mc_entropy: int = 1,
+        entropy_coeff: float | None = None,
+        critic_coeff: float | None = None,
+        loss_critic_type: str = "smooth_l1",
+        normalize_advantage: bool = False,
+        normalize_advantage_exclude_dims: Sequence[int] = (),
+        clip_value: float | None = None,
+        separate_losses: bool = False,
+        advantage_key: NestedKey | None = None,
+        value_target_key: NestedKey | None = None,
+        value_key: NestedKey | None = None,
+        functional: bool = True,
+        reduction: str | None = None,
+        device: Any = None,
+    ) -> None:
+        super().__init__(reduction)
+        if actor_network is None or (critic_network is None and critic_coeff):
+            raise TypeError(f"{type(self).__name__} needs an actor_network, and a critic_network for critic_coeff.")
+        if clip_value is not None and (isinstance(clip_value, bool) or not clip_value >= 0):
+            raise ValueError(f"clip_value must be a non-negative number, got {clip_value!r}.")
+        self.convert_to_functional(actor_network, "actor_network")
+        if critic_network is not None:
+            shared = list(actor_network.parameters()) if separate_losses else None
+            self.convert_to_functional(critic_network, "critic_network", compare_against=shared)
+        self.entropy_bonus, self.samples_mc_entropy = (
+            entropy_bonus,
+            whole_number("samples_mc_entropy", samples_mc_entropy),
+        )
+        self.loss_critic_type = one_of("loss_critic_type", loss_critic_type, DISTANCES)
+        self.normalize_advantage = normalize_advantage
+        self.normalize_advantage_exclude_dims = tuple(normalize_advantage_exclude_dims)
+        self._device = device or next((parameter.device for parameter in self.parameters()), None)
+        self._register_setting("entropy_coeff", 0.01 if entropy_coeff is None else entropy_coeff)
+        self._register_setting(
+            "critic_coeff", None if critic_network is None else 1.0 if critic_coeff is None else critic_coeff or None
+        )
+        self._register_setting("clip_value", clip_value)
+        self.set_keys(advantage=advantage_key, value_target=value_target_key, value=value_key)
+        self.make_value_estimator()
+
+    def _register_setting(self, name: str, value: float | Tensor | None) -> None:
+        """Settings are buffers, so that schedules can change them in place and checkpoints hold them."""
+        self.register_buffer(name, None if value is None else torch.tensor(float(value), device=self._device))
+
+    def _estimator_networks(self, value_type: ValueEstimators) -> dict[str, Any]:
+        actor = {"actor_network": self.actor_network} if value_type is ValueEstimators.VTrace else {}
+        return {"value_network": vars(self).get("critic_network"), **actor}
+
+    @property
+    def in_keys(self) -> list[NestedKey]:
+        return [*self._transition_keys(*self._networks), self.tensor_keys.sample_log_prob]
+
+    @property
+    def out_keys(self) -> list[str]:
+        entropy = ["entropy", "loss_entropy"] if self.entropy_bonus else []
+        return ["loss_objective", *entropy, *(["loss_critic"] if self.critic_coeff is not None else [])]
+
+    def _with_advantage(self, batch: TensorDictBase) -> TensorDictBase:
+        if batch.get(self.tensor_keys.advantage, None) is not None:
+            return batch
+        with torch.no_grad():
+            estimated = self.value_estimator(batch.copy())
+        return batch.copy().update(estimated.select(self.tensor_keys.advantage, self.tensor_keys.value_target))
+
+    def _advantage(self, batch: TensorDictBase, log_prob: Tensor) -> Tensor:
+        """The advantage, in the shape of `log_prob`."""
+        advantage = batch.get(self.tensor_keys.advantage).detach()
+        if advantage.shape[-1:] != (1,) or log_prob.shape[: advantage.ndim - 1] != advantage.shape[:-1]:
+            raise ValueError(
+                f"Expected {self.tensor_keys.advantage!r} of shape {[*log_prob.shape, 1]}, got {list(advantage.shape)}."
+            )
+        if self.normalize_advantage and advantage.numel() > 1:
+            kept = {dim % advantage.ndim for dim in self.normalize_advantage_exclude_dims}
+            dims = [dim for dim in range(advantage.ndim) if dim not in kept]
+            mask = self._mask(batch)
+            real = (
+                torch.ones_like(advantage, dtype=torch.bool)
+                if mask is None
+                else aligned(mask, advantage, batch).bool().expand_as(advantage)
+            )
+            count = real.sum(dims, keepdim=True)
+            centred = (advantage - advantage.where(real, 0).sum(dims, keepdim=True) / count.clamp_min(1)).where(real, 0)
+            advantage = centred / (
+                centred.square().sum(dims, keepdim=True) / (count - 1).clamp_min(1)
+            ).sqrt().clamp_min(1e-6)
+        return aligned(advantage.squeeze(-1), log_prob, batch)
+
+    def _log_prob(self, distribution: Any, batch: TensorDictBase) -> Tensor:
+        if isinstance(distribution, CompositeDistribution):
+            with set_composite_lp_aggregate(False):
+                return _summed(distribution.log_prob(batch.select(*distribution.dists).detach()), batch)
+        action = require(batch, self.tensor_keys.action, self).detach()
+        expected = distribution.batch_shape + distribution.event_shape
+        if action.shape[: len(expected)] != expected or action.ndim > len(expected) + 1:
+            raise ValueError(
+                f"Expected {self.tensor_keys.action!r} of shape {list(expected)}, got {list(action.shape)}."
+            )
+        log_prob = distribution.log_prob(action)
+        if log_prob.shape != distribution.batch_shape:
+            raise ValueError(
+                f"Expected {self.tensor_keys.action!r} of shape {list(expected)}, got {list(action.shape)}."
+            )
+        return log_prob
+
+    def _old_log_prob(self, batch: TensorDictBase, log_prob: Tensor) -> Tensor:
+        key = self.tensor_keys.sample_log_prob
+        if batch.get(key, None) is None and len(heads := getattr(self.actor_network, "log_prob_keys", ())) > 1:
+            return _summed(batch.select(*heads), batch).detach()
+        old = require(batch, key, f"{type(self).__name__} (give the actor return_log_prob=True)").detach()
+        if old.shape not in (log_prob.shape, (*log_prob.shape, 1)):
+            raise ValueError(f"Expected {key!r} of shape {list(log_prob.shape)}, got {list(old.shape)}.")
+        return old.reshape(log_prob.shape)
+
+    def _entropy(self, distribution: Any, batch: TensorDictBase) -> Tensor:
+        if isinstance(distribution, CompositeDistribution):
+            parts = [self._entropy(part, batch) for part in distribution.dists.values()]
+            return sum(part.reshape(*batch.batch_size, -1).sum(-1) for part in parts)  # type: ignore[return-value]
+        if type(distribution).entropy is not torch.distributions.Distribution.entropy:
+            try:
+                return distribution.entropy()
+            except NotImplementedError:
+                pass
+        draw = distribution.rsample if distribution.has_rsample else distribution.sample
+        return -distribution.log_prob(draw((self.samples_mc_entropy,))).mean(0)
+
+    def _critic_terms(self, batch: TensorDictBase) -> tuple[Tensor, Tensor | None, Tensor]:
+        """The weighted distance for each row, the share of clipped values, and the predictions."""
+        keys = self.tensor_keys
+        target = batch.get(keys.value_target, None)
+        with torch.no_grad():
+            target = self.value_estimator.value_estimate(batch) if target is None else target.detach()
+        value = self._networks["critic_network"](batch, keys.value)
+        loss, clip_fraction = distance_loss(value, target, self.loss_critic_type), None
+        if self.clip_value is not None:
+            old = require(batch, keys.value, "clip_value").detach()
+            clipped = old + (value - old).clamp(-self.clip_value, self.clip_value)
+            loss = loss.maximum(distance_loss(clipped, target, self.loss_critic_type))
+            clip_fraction = self._average(((value - old).abs() > self.clip_value).to(loss.dtype), batch)
+        return loss if self.critic_coeff is None else self.critic_coeff * loss, clip_fraction, value.detach()
+
+    def _objective(
+        self, batch: TensorDictBase, distribution: Any, log_prob: Tensor
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """What to maximise for each row, and figures to log."""
+        raise NotImplementedError
+
+    def _critic_figures(self, batch: TensorDictBase, value: Tensor) -> dict[str, Tensor]:
+        return {}
+
+    @dispatch
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        batch = self._with_advantage(tensordict)
+        distribution = self._networks["actor_network"].distribution(batch)
+        gain, output = self._objective(batch, distribution, self._log_prob(distribution, batch))
+        output = {"loss_objective": self._reduce(-gain, batch), **output}
+        if self.entropy_bonus:
+            entropy = self._entropy(distribution, batch)
+            output |= {
+                "entropy": self._average(entropy, batch),
+                "loss_entropy": self._reduce(-self.entropy_coeff * entropy, batch),
+            }
+        if self.critic_coeff is not None:
+            loss, clip_fraction, value = self._critic_terms(batch)
+            output |= {"loss_critic": self._reduce(loss.squeeze(-1), batch), **self._critic_figures(batch, value)}
+            output |= {} if clip_fraction is None else {"value_clip_fraction": clip_fraction}
+        return self._output(output)

@@ -1,0 +1,195 @@
+"""The base class of losses."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModuleBase
+from tensordict.utils import NestedKey
+from torch import Tensor, nn
+
+from torchrl._checks import one_of, whole_number
+from torchrl.data._layout import as_key, require, wrap
+from torchrl.objectives._keys import MASK_KEY, make_keys, rename_keys
+from torchrl.objectives._network import Network
+from torchrl.objectives.utils import ValueEstimators, default_value_kwargs
+from torchrl.objectives.value.advantages import (
+    GAE,
+    TD0Estimator,
+    TD1Estimator,
+    TDLambdaEstimator,
+    ValueEstimatorBase,
+    VTrace,
+)
+
+_ESTIMATORS: dict[ValueEstimators, type[ValueEstimatorBase]] = {
+    ValueEstimators.TD0: TD0Estimator,
+    ValueEstimators.TD1: TD1Estimator,
+    ValueEstimators.TDLambda: TDLambdaEstimator,
+    ValueEstimators.GAE: GAE,
+    ValueEstimators.VTrace: VTrace,
+}
+
+
+class LossModule(TensorDictModuleBase):
+    """Maps a batch to a TensorDict of terms, whose names start with "loss", and of figures to log.
+
+    Every term leaves out the rows where `("collector", "mask")` is False, off-policy terms are weighted by
+    "priority_weight", and targets are discounted by "steps_to_next_obs", wherever the batch has those keys.
+    """
+
+    default_value_estimator = ValueEstimators.TD0
+    # The scalar outputs that `Learner` reports besides the terms. None means all.
+    logged_keys: tuple[str, ...] | None = None
+    _default_keys: dict[str, NestedKey | None] = {}
+    _value_estimator: ValueEstimatorBase
+
+    def __init__(self, reduction: str | None = None, use_prioritized_weights: bool | str = "auto") -> None:
+        super().__init__()
+        self.reduction = one_of("reduction", reduction or "mean", ["mean", "sum", "none"])
+        self.use_prioritized_weights = one_of("use_prioritized_weights", use_prioritized_weights, ["auto", True, False])
+        self.loss_mask_key: NestedKey | None = MASK_KEY
+        self.tensor_keys = make_keys(self)
+        self._networks: dict[str, Network] = {}
+
+    def set_keys(self, **keys: NestedKey | None) -> None:
+        """Renames the keys that the loss and its value estimator use; see `tensor_keys`."""
+        rename_keys(self, keys)
+        self._share_keys()
+
+    def _estimator_keys(self) -> dict[str, NestedKey]:
+        return vars(self.tensor_keys)
+
+    def _share_keys(self) -> None:
+        if (estimator := self._modules.get("_value_estimator")) is not None:
+            known = vars(estimator.tensor_keys)
+            estimator.set_keys(**{name: key for name, key in self._estimator_keys().items() if name in known})  # type: ignore[operator]
+
+    def convert_to_functional(
+        self,
+        module: nn.Module | Sequence[nn.Module],
+        module_name: str,
+        expand_dim: int | None = None,
+        create_target_params: bool = False,
+        compare_against: Sequence[Tensor] | None = None,
+    ) -> None:
+        """Registers `module` as `<name>`, with `<name>_params` and `target_<name>_params`.
+
+        With `expand_dim`, or a list of modules, the parameters are new tensors stacked for an ensemble, and the module
+        passed in is not trained. Parameters in `compare_against` belong to another network, and get no gradient here.
+        """
+        modules = list(module) if isinstance(module, list | tuple) else [module]
+        if isinstance(module, list | tuple) and expand_dim not in (None, len(modules)):
+            raise ValueError(f"{module_name} has {len(modules)} modules, but {expand_dim} networks are asked for.")
+        members = len(modules) if isinstance(module, list | tuple) else expand_dim
+        members = None if members is None else whole_number(f"The number of copies of {module_name}", members)
+        network = self._networks[module_name] = Network(
+            modules, members, create_target_params, list(compare_against or ())
+        )
+        vars(self)[module_name] = network.module  # not a child module: its parameters are registered below
+        setattr(self, f"{module_name}_params", network.params)
+        if network.target_params is not None:
+            setattr(self, f"target_{module_name}_params", network.target_params)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("target_") and name.endswith("_params") and name not in self._modules:
+            network = vars(self).get("_networks", {}).get(name[len("target_") : -len("_params")])
+            if network is not None:
+                return network.params.data
+        return super().__getattr__(name)
+
+    def train(self, mode: bool = True) -> Self:
+        for network in self._networks.values():
+            network.module.train(mode)
+        return super().train(mode)
+
+    @property
+    def value_estimator(self) -> ValueEstimatorBase:
+        if "_value_estimator" not in self._modules:
+            self.make_value_estimator()
+        return self._modules["_value_estimator"]  # type: ignore[return-value]
+
+    @value_estimator.setter
+    def value_estimator(self, estimator: ValueEstimatorBase) -> None:
+        self.make_value_estimator(estimator)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # nn.Module would register a module under the property's own name.
+        super().__setattr__("_value_estimator" if name == "value_estimator" else name, value)
+
+    def _estimator_networks(self, value_type: ValueEstimators) -> dict[str, Any]:
+        """The networks that the estimator runs. By default the loss gives it the next values instead."""
+        if value_type in (ValueEstimators.GAE, ValueEstimators.VTrace):
+            raise NotImplementedError(f"{type(self).__name__} works with TD0, TD1 and TDLambda, not {value_type.name}.")
+        return {"value_network": None}
+
+    def make_value_estimator(self, value_type: Any = None, **hyperparams: Any) -> Self:
+        """Sets how targets are computed: a `ValueEstimators` member with its keywords, or a ready estimator."""
+        if isinstance(value_type, ValueEstimatorBase):
+            if hyperparams:
+                raise TypeError(f"A ready estimator takes no further keywords, got {list(hyperparams)}.")
+            self._value_estimator = value_type
+        else:
+            by_class = {cls: member for member, cls in _ESTIMATORS.items()}
+            value_type = one_of(
+                "value_type", by_class.get(value_type, value_type or self.default_value_estimator), _ESTIMATORS
+            )
+            device = next((parameter.device for parameter in self.parameters()), None)
+            settings = {**default_value_kwargs(value_type), "differentiable": False, "device": device}
+            self._value_estimator = _ESTIMATORS[value_type](
+                **self._estimator_networks(value_type) | settings | hyperparams
+            )
+        self._share_keys()
+        return self
+
+    def _transition_keys(self, *networks: str) -> list[NestedKey]:
+        """What the networks read, now and at the next step, with the action, the reward and the flags."""
+        keys, action = self.tensor_keys, getattr(self.tensor_keys, "action", None)
+        inputs = [key for name in networks for key in self._networks[name].in_keys if key != action]
+        after = [as_key(("next", key)) for key in (*inputs, keys.reward, keys.done, keys.terminated)]
+        return list(dict.fromkeys([*inputs, *([action] if action else []), *after]))
+
+    def _mask(self, batch: TensorDictBase) -> Tensor | None:
+        return None if self.loss_mask_key is None else batch.get(self.loss_mask_key, None)
+
+    def _weights(self, batch: TensorDictBase) -> Tensor | None:
+        key = getattr(self.tensor_keys, "priority_weight", None)
+        if key is None or self.use_prioritized_weights is False:
+            return None
+        return batch.get(key, None) if self.use_prioritized_weights == "auto" else require(batch, key, self)
+
+    def _reduce(
+        self, term: Tensor, batch: TensorDictBase, reduction: str | None = None, weighted: bool = True
+    ) -> Tensor:
+        """Applies the mask, the importance weights and the reduction to a term `[*batch, ...]`."""
+        mask, weights, reduction = (
+            self._mask(batch),
+            self._weights(batch) if weighted else None,
+            reduction or self.reduction,
+        )
+        if weights is not None:
+            weights = aligned(weights, term, batch).to(term.dtype)
+            term = term * weights
+        if mask is not None:
+            mask = aligned(mask, term, batch).bool()
+            term, weights = term.where(mask, 0), mask.to(term.dtype) if weights is None else weights.where(mask, 0)
+        if reduction != "mean":
+            return term.sum() if reduction == "sum" else term
+        return term.mean() if weights is None else term.sum() / weights.expand_as(term).sum().clamp_min(1e-12)
+
+    def _average(self, figure: Tensor, batch: TensorDictBase) -> Tensor:
+        """A figure to log: its mean over the real rows."""
+        return self._reduce(figure.detach(), batch, "mean", weighted=False)
+
+    def _output(self, entries: dict[str, Tensor]) -> TensorDictBase:
+        return wrap(entries, torch.Size())
+
+
+def aligned(values: Tensor, term: Tensor, batch: TensorDictBase) -> Tensor:
+    """Per-row `values`, shaped to broadcast with `term` from the left."""
+    if values.ndim > max(batch.ndim, term.ndim) and values.shape[-1] == 1:
+        values = values.squeeze(-1)
+    return values.reshape(*values.shape, *[1] * (term.ndim - values.ndim))

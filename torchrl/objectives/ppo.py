@@ -1,0 +1,157 @@
+"""Proximal policy optimisation (Schulman et al., arXiv 1707.06347), in the paper's three forms."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from torchrl._checks import whole_number
+from torchrl.data._layout import require
+from torchrl.objectives._policy_gradient import PolicyGradientLoss
+from torchrl.objectives.common import aligned
+
+Figures = dict[str, Tensor]
+
+
+class PPOLoss(PolicyGradientLoss):
+    """Maximises `ratio * advantage`, where the ratio compares π(a | s) with the stored "action_log_prob".
+
+    Also returns "kl_approx" and "explained_variance". `max_importance_ratio` caps the ratio. For the other keywords,
+    keys and terms, see `PolicyGradientLoss`.
+    """
+
+    logged_keys: tuple[str, ...] = ("entropy", "kl_approx")
+    max_importance_ratio: Tensor | None
+
+    def __init__(
+        self, *args: Any, log_explained_variance: bool = True, max_importance_ratio: float | None = None, **kwargs: Any
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        if max_importance_ratio is not None and not max_importance_ratio > 0:
+            raise ValueError(f"max_importance_ratio must be positive, got {max_importance_ratio}.")
+        self.log_explained_variance = log_explained_variance
+        self._register_setting("max_importance_ratio", max_importance_ratio)
+
+    def _objective(self, batch: TensorDictBase, distribution: Any, log_prob: Tensor) -> tuple[Tensor, Figures]:
+        log_ratio = log_prob - self._old_log_prob(batch, log_prob)
+        figures = {"kl_approx": -self._average(log_ratio, batch)}
+        if self.max_importance_ratio is not None:
+            log_ratio = log_ratio.clamp_max(self.max_importance_ratio.log())
+        gain, more = self._gain(batch, distribution, log_ratio, self._advantage(batch, log_prob))
+        return gain, figures | more
+
+    def _gain(
+        self, batch: TensorDictBase, distribution: Any, log_ratio: Tensor, advantage: Tensor
+    ) -> tuple[Tensor, Figures]:
+        return log_ratio.exp() * advantage, {}
+
+    def _critic_figures(self, batch: TensorDictBase, value: Tensor) -> Figures:
+        target = batch.get(self.tensor_keys.value_target, None)
+        if not self.log_explained_variance or target is None:
+            return {}
+        unexplained, total = (
+            self._average((x - self._average(x, batch)).square(), batch) for x in (target - value, target)
+        )
+        return {"explained_variance": (1 - unexplained / total.clamp_min(1e-8)).reshape(1)}
+
+    def loss_critic(self, tensordict: TensorDictBase) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """The critic's term for each row, the share of clipped values, and the explained variance."""
+        loss, clip_fraction, value = self._critic_terms(tensordict)
+        return loss, clip_fraction, self._critic_figures(tensordict, value).get("explained_variance")
+
+
+class ClipPPOLoss(PPOLoss):
+    """A `PPOLoss` that gains nothing from moving a ratio beyond 1 ± `clip_epsilon`.
+
+    Also returns "clip_fraction", "ESS" (the effective share of the samples), "max_ratio" and "mean_ratio".
+    `clip_value=True` clips values by `clip_epsilon` too.
+    """
+
+    logged_keys = ("entropy", "kl_approx", "clip_fraction")
+    clip_epsilon: Tensor
+
+    def __init__(
+        self, *args: Any, clip_epsilon: float = 0.2, clip_value: bool | float | None = None, **kwargs: Any
+    ) -> None:
+        if not 0 <= clip_epsilon < math.inf:
+            raise ValueError(f"clip_epsilon must not be negative, got {clip_epsilon}.")
+        super().__init__(
+            *args,
+            clip_value=clip_epsilon if clip_value is True else None if clip_value is False else clip_value,
+            **kwargs,
+        )
+        self._register_setting("clip_epsilon", clip_epsilon)
+
+    def _gain(
+        self, batch: TensorDictBase, distribution: Any, log_ratio: Tensor, advantage: Tensor
+    ) -> tuple[Tensor, Figures]:
+        low, high = (-self.clip_epsilon).clamp_min(-1).log1p(), self.clip_epsilon.log1p()
+        # The pessimistic choice between the two ratios, made before exp so that a huge ratio cannot overflow.
+        gain = torch.where(advantage >= 0, log_ratio.clamp_max(high), log_ratio.clamp_min(low)).exp() * advantage
+        log_ratio, mask = log_ratio.detach(), self._mask(batch)
+        is_clipped = ((log_ratio < low) | (log_ratio > high)).to(gain.dtype)
+        log_ratio = log_ratio if mask is None else log_ratio.where(aligned(mask, log_ratio, batch).bool(), -math.inf)
+        ratio, relative = log_ratio.exp(), (log_ratio - log_ratio.max()).exp()
+        return gain, {
+            "clip_fraction": self._average(is_clipped, batch),
+            "ESS": self._average(relative, batch).square() / self._average(relative.square(), batch).clamp_min(1e-30),
+            "max_ratio": ratio.max(),
+            "mean_ratio": self._average(ratio, batch),
+        }
+
+
+class KLPENPPOLoss(PPOLoss):
+    """A `PPOLoss` less `beta` times KL(old ‖ new), which it also returns as "kl" `[N, 1]`.
+
+    The old policy is rebuilt from the distribution's parameters in the batch. After each call, `beta` is multiplied by
+    `increment` if the mean KL exceeds 1.5 `dtarg`, and by `decrement` if it is below `dtarg` / 1.5.
+    """
+
+    beta: Tensor
+
+    def __init__(
+        self,
+        *args: Any,
+        dtarg: float = 0.01,
+        beta: float = 1.0,
+        increment: float = 2,
+        decrement: float = 0.5,
+        samples_mc_kl: int = 1,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        if not 0 < decrement <= 1 <= increment:
+            raise ValueError(f"Expected 0 < decrement <= 1 <= increment, got {decrement} and {increment}.")
+        self.dtarg, self.increment, self.decrement, self._beta_init = dtarg, increment, decrement, beta
+        self.samples_mc_kl = whole_number("samples_mc_kl", samples_mc_kl)
+        self._register_setting("beta", beta)
+
+    @property
+    def in_keys(self) -> list[Any]:
+        return [*super().in_keys, *self.actor_network[-1].in_keys]
+
+    def reset(self) -> None:
+        """Puts `beta` back to where it started."""
+        self.beta.fill_(self._beta_init)
+
+    def _gain(
+        self, batch: TensorDictBase, distribution: Any, log_ratio: Tensor, advantage: Tensor
+    ) -> tuple[Tensor, Figures]:
+        parameters = {key: require(batch, key, self).detach() for key in self.actor_network[-1].in_keys}
+        old = self.actor_network.build_dist_from_params(batch.copy().update(parameters))
+        try:
+            kl = torch.distributions.kl_divergence(old, distribution)
+        except NotImplementedError:
+            actions = old.sample((self.samples_mc_kl,))
+            kl = (old.log_prob(actions) - distribution.log_prob(actions)).mean(0)
+        gain, mean_kl = log_ratio.exp() * advantage - self.beta.clone() * kl, self._average(kl, batch)
+        self.beta.mul_(
+            torch.where(
+                mean_kl > 1.5 * self.dtarg, self.increment, torch.where(mean_kl < self.dtarg / 1.5, self.decrement, 1.0)
+            )
+        )
+        return gain, {"kl": kl.detach()[..., None]}

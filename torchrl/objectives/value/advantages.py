@@ -1,0 +1,295 @@
+"""Value estimators as modules. Each adds "advantage" and "value_target" `[..., T, 1]` to a batch, in place."""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import ProbabilisticTensorDictModule, TensorDictModuleBase, dispatch
+from tensordict.nn import skip_existing as skipping_existing
+from tensordict.utils import NestedKey
+from torch import Tensor, nn
+
+from torchrl.data._layout import as_key, as_keys, require
+from torchrl.modules.exploration_type import ExplorationType, set_exploration_type
+from torchrl.objectives._keys import STEPS_KEY, TRANSITION_KEYS, make_keys, rename_keys
+from torchrl.objectives.value import functional
+
+__all__ = ["GAE", "TD0Estimator", "TD1Estimator", "TDLambdaEstimator", "VTrace", "ValueEstimatorBase"]
+
+
+def _standardised(values: Tensor) -> Tensor:
+    return (values - values.mean()) / values.std().clamp_min(1e-4) if values.numel() > 1 else values
+
+
+def without_terminal_nans(after: TensorDictBase, terminated: Tensor, keys: list[NestedKey]) -> TensorDictBase:
+    """Zeroes what is not finite in terminal states. Their values are never used, but NaN would reach gradients."""
+    after, ended = after.copy(), terminated.reshape(*after.batch_size, -1).any(-1)
+    for key in keys:
+        value = after.get(key, None)
+        if isinstance(value, Tensor) and value.is_floating_point():
+            is_terminal = ended.reshape(*ended.shape, *[1] * (value.ndim - ended.ndim))
+            after.set(key, value.nan_to_num(0, 0, 0).where(is_terminal, value))
+    return after
+
+
+class ValueEstimatorBase(TensorDictModuleBase):
+    """Also writes the value of each state and of its successor. With `value_network=None` it reads them instead.
+
+    Args:
+        gamma: the discount. A row that has "steps_to_next_obs" is discounted by that power of it.
+        differentiable: keep gradients; the successors' values then carry them too, unless there are `target_params`.
+        skip_existing: leave a batch alone that has the outputs already.
+        time_dim: the batch dimension that is time: by default the one named "time", or else the last.
+        shifted, vectorized, deactivate_vmap: they only tune the published library's speed, and have no effect.
+    """
+
+    _default_keys: dict[str, NestedKey | None] = {
+        "advantage": "advantage",
+        "value_target": "value_target",
+        "value": "state_value",
+        **TRANSITION_KEYS,
+        "steps_to_next_obs": STEPS_KEY,
+        "sample_log_prob": None,
+    }
+    gamma: Tensor
+    value_network: Any
+
+    def __init__(
+        self,
+        *,
+        gamma: float | Tensor,
+        value_network: nn.Module | None,
+        differentiable: bool = False,
+        skip_existing: bool | None = None,
+        advantage_key: NestedKey | None = None,
+        value_target_key: NestedKey | None = None,
+        value_key: NestedKey | None = None,
+        device: Any = None,
+        time_dim: int | None = None,
+        shifted: bool = False,
+        vectorized: bool | None = None,
+        deactivate_vmap: bool = False,
+    ) -> None:
+        super().__init__()
+        vars(self)["value_network"] = value_network  # not a child module: it belongs to whoever trains it
+        self.differentiable, self.skip_existing, self.time_dim = differentiable, skip_existing, time_dim
+        self._device = device
+        self._register_fraction("gamma", gamma)
+        self.tensor_keys = make_keys(self)
+        self.set_keys(advantage=advantage_key, value_target=value_target_key, value=value_key)
+
+    def _register_fraction(self, name: str, value: float | Tensor) -> None:
+        tensor = torch.as_tensor(value * 1.0, device=self._device)
+        if not ((tensor >= 0) & (tensor <= 1)).all():
+            raise ValueError(f"{name} must be between 0 and 1, got {value}.")
+        self.register_buffer(name, tensor)
+
+    def set_keys(self, **keys: NestedKey | None) -> None:
+        """Renames the keys that the estimator reads and writes; see `tensor_keys`."""
+        rename_keys(self, keys)
+
+    @property
+    def in_keys(self) -> list[NestedKey]:
+        keys = self.tensor_keys
+        states = [keys.value] if self.value_network is None else as_keys(list(self.value_network.in_keys))
+        return [*states, *(as_key(("next", key)) for key in (keys.reward, keys.done, keys.terminated, *states))]
+
+    @property
+    def out_keys(self) -> list[NestedKey]:
+        return [self.tensor_keys.advantage, self.tensor_keys.value_target]
+
+    def _values(self, data: TensorDictBase, params: TensorDictBase | None) -> Tensor:
+        if self.value_network is not None:
+            swapped = nullcontext() if params is None else params.to_module(self.value_network)
+            with swapped, set_exploration_type(ExplorationType.DETERMINISTIC):
+                data = self.value_network(data.select(*self.value_network.in_keys, strict=False).copy())
+        return require(data, self.tensor_keys.value, self)
+
+    def _next_values(self, batch: TensorDictBase, params: TensorDictBase | None) -> Tensor:
+        after = require(batch, "next", self)
+        if self.value_network is not None:
+            inputs = as_keys(list(self.value_network.in_keys))
+            for key in inputs:
+                if key in batch.keys(True):
+                    require(batch, as_key(("next", key)), self)
+            if torch.is_grad_enabled():
+                after = without_terminal_nans(after, self.transition(batch)[2], inputs)
+        return self._values(after, params)
+
+    def transition(self, batch: TensorDictBase) -> tuple[Tensor, Tensor, Tensor]:
+        """The reward and the two flags. Either flag stands in for the other where that is missing."""
+        keys, after = self.tensor_keys, require(batch, "next", self)
+        reward, done, terminated = (after.get(key, None) for key in (keys.reward, keys.done, keys.terminated))
+        if reward is None or (done is None and terminated is None):
+            require(batch, as_key(("next", keys.reward if reward is None else keys.done)), self)
+        return reward, terminated if done is None else done, done if terminated is None else terminated
+
+    def _discount(self, batch: TensorDictBase, reward: Tensor) -> Tensor:
+        steps = batch.get(self.tensor_keys.steps_to_next_obs, None)
+        if steps is None:
+            return self.gamma
+        return self.gamma.to(reward) ** steps.reshape(*steps.shape, *[1] * (reward.ndim - steps.ndim))
+
+    def _time(self, batch: TensorDictBase, time_dim: int | None) -> int:
+        time_dim = self.time_dim if time_dim is None else time_dim
+        if time_dim is None:
+            time_dim = batch.names.index("time") if "time" in batch.names else -1
+        if not -batch.ndim <= time_dim < batch.ndim:
+            raise ValueError(
+                f"{type(self).__name__} needs a time dimension, but the batch_size is {list(batch.batch_size)}."
+            )
+        return time_dim % batch.ndim
+
+    def _estimate(
+        self, batch: TensorDictBase, value: Any, next_value: Tensor, time_dim: int | None
+    ) -> tuple[Any, Tensor]:
+        """The advantage and the value target. `value` is None when only a target that does not need it is wanted."""
+        raise NotImplementedError
+
+    @dispatch
+    def forward(
+        self,
+        tensordict: TensorDictBase,
+        *,
+        params: TensorDictBase | None = None,
+        target_params: TensorDictBase | None = None,
+        time_dim: int | None = None,
+    ) -> TensorDictBase:
+        keys, skips = self.tensor_keys, skipping_existing() if self.skip_existing is None else self.skip_existing
+        if skips and all(key in tensordict.keys(True) for key in self.out_keys):
+            return tensordict
+        with torch.set_grad_enabled(self.differentiable and torch.is_grad_enabled()):
+            value = self._values(tensordict, params)
+            next_value = self._next_values(tensordict, params if target_params is None else target_params)
+            advantage, target = self._estimate(tensordict, value, next_value, time_dim)
+        tensordict.set(keys.value, value).set(as_key(("next", keys.value)), next_value)
+        return tensordict.set(keys.advantage, advantage).set(keys.value_target, target)
+
+    def value_estimate(
+        self,
+        tensordict: TensorDictBase,
+        target_params: TensorDictBase | None = None,
+        next_value: Tensor | None = None,
+        time_dim: int | None = None,
+    ) -> Tensor:
+        """The value target alone, from `next_value` or else from the value network. The batch is left as it is."""
+        next_value = self._next_values(tensordict, target_params) if next_value is None else next_value
+        value = self._values(tensordict, None) if isinstance(self, GAE | VTrace) else None
+        return self._estimate(tensordict, value, next_value, time_dim)[1]
+
+
+class _ReturnEstimator(ValueEstimatorBase):
+    """An estimator whose advantage is a return less the value. `average_rewards` standardises the batch's rewards."""
+
+    def __init__(self, *, average_rewards: bool = False, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.average_rewards = average_rewards
+
+    def _returns(self, batch: TensorDictBase, gamma: Tensor, steps: tuple[Tensor, ...], time_dim: int | None) -> Tensor:
+        raise NotImplementedError
+
+    def _estimate(
+        self, batch: TensorDictBase, value: Any, next_value: Tensor, time_dim: int | None
+    ) -> tuple[Any, Tensor]:
+        reward, done, terminated = self.transition(batch)
+        reward = _standardised(reward) if self.average_rewards else reward
+        target = self._returns(batch, self._discount(batch, reward), (next_value, reward, done, terminated), time_dim)
+        if value is not None and value.shape != target.shape:
+            raise ValueError(f"Expected values of shape {list(target.shape)}, got {list(value.shape)}.")
+        return None if value is None else target - value, target
+
+
+class TD0Estimator(_ReturnEstimator):
+    """One-step returns."""
+
+    def _returns(self, batch: TensorDictBase, gamma: Tensor, steps: tuple[Tensor, ...], time_dim: int | None) -> Tensor:
+        next_value, reward, _, terminated = steps
+        return functional.td0_return_estimate(gamma, next_value, reward, terminated)
+
+
+class TD1Estimator(_ReturnEstimator):
+    """Discounted returns, which bootstrap only where the data or the episode is cut short."""
+
+    def _returns(self, batch: TensorDictBase, gamma: Tensor, steps: tuple[Any, ...], time_dim: int | None) -> Tensor:
+        return functional.td1_return_estimate(gamma, *steps, time_dim=self._time(batch, time_dim))  # type: ignore[misc]
+
+
+class TDLambdaEstimator(_ReturnEstimator):
+    """λ-returns."""
+
+    lmbda: Tensor
+
+    def __init__(self, *, lmbda: float | Tensor, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self._register_fraction("lmbda", lmbda)
+
+    def _returns(self, batch: TensorDictBase, gamma: Tensor, steps: tuple[Any, ...], time_dim: int | None) -> Tensor:
+        return functional.td_lambda_return_estimate(gamma, self.lmbda, *steps, time_dim=self._time(batch, time_dim))  # type: ignore[misc]
+
+
+class GAE(ValueEstimatorBase):
+    """Generalised advantage estimation (Schulman et al., arXiv 1506.02438). `average_gae` standardises the advantage."""
+
+    lmbda: Tensor
+
+    def __init__(self, *, lmbda: float | Tensor, average_gae: bool = False, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self._register_fraction("lmbda", lmbda)
+        self.average_gae = average_gae
+
+    def _estimate(
+        self, batch: TensorDictBase, value: Any, next_value: Tensor, time_dim: int | None
+    ) -> tuple[Any, Tensor]:
+        steps = self.transition(batch)
+        advantage, target = functional.generalized_advantage_estimate(
+            self._discount(batch, steps[0]), self.lmbda, value, next_value, *steps, time_dim=self._time(batch, time_dim)
+        )
+        return _standardised(advantage) if self.average_gae else advantage, target
+
+
+class VTrace(ValueEstimatorBase):
+    """V-trace (Espeholt et al., arXiv 1802.01561), from "action_log_prob" and `actor_network`'s present policy."""
+
+    actor_network: Any
+
+    def __init__(
+        self,
+        *,
+        actor_network: nn.Module,
+        rho_thresh: float | Tensor = 1.0,
+        c_thresh: float | Tensor = 1.0,
+        average_adv: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        vars(self)["actor_network"] = actor_network
+        self.register_buffer("rho_thresh", torch.as_tensor(rho_thresh * 1.0, device=self._device))
+        self.register_buffer("c_thresh", torch.as_tensor(c_thresh * 1.0, device=self._device))
+        self.average_adv = average_adv
+
+    @property
+    def _action_key(self) -> NestedKey:
+        heads = [module for module in self.actor_network.modules() if isinstance(module, ProbabilisticTensorDictModule)]
+        return heads[-1].dist_sample_keys[0] if heads else "action"
+
+    @property
+    def in_keys(self) -> list[NestedKey]:
+        own = [*self.actor_network.in_keys, self._action_key, self.tensor_keys.sample_log_prob]
+        return list(dict.fromkeys([*super().in_keys, *own]))
+
+    def _estimate(
+        self, batch: TensorDictBase, value: Any, next_value: Tensor, time_dim: int | None
+    ) -> tuple[Any, Tensor]:
+        steps = self.transition(batch)
+        with torch.no_grad():
+            distribution = self.actor_network.get_dist(batch.select(*self.actor_network.in_keys, strict=False).copy())
+            log_pi = distribution.log_prob(require(batch, self._action_key, self)).reshape(value.shape)
+            log_mu = require(batch, self.tensor_keys.sample_log_prob, self).reshape(value.shape)
+        settings = {"rho_thresh": self.rho_thresh, "c_thresh": self.c_thresh, "time_dim": self._time(batch, time_dim)}
+        advantage, target = functional.vtrace_advantage_estimate(
+            self._discount(batch, steps[0]), log_pi, log_mu.detach(), value, next_value, *steps, **settings
+        )
+        return _standardised(advantage) if self.average_adv else advantage, target
