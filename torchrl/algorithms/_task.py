@@ -1,0 +1,146 @@
+"""The env side of a recipe: makes the envs, and says what the networks see and do."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import gymnasium
+import torch
+from tensordict.utils import NestedKey
+from torch import nn
+
+from torchrl._checks import suggestion
+from torchrl._utils import seed_generator
+from torchrl.algorithms._config import ConfigError, Settings
+from torchrl.collectors import Collector
+from torchrl.data import Bounded, MultiOneHot, NonTensor, OneHot, Unbounded
+from torchrl.envs import EnvBase, GymEnv, SerialEnv, TransformedEnv
+from torchrl.trainers import EpisodeEvaluator, Run
+from torchrl.transforms import (
+    ClipTransform,
+    Compose,
+    DTypeCastTransform,
+    FlattenObservation,
+    RewardSum,
+    StepCounter,
+    Transform,
+)
+
+PRIVILEGED_KEY = "privileged"  # an observation of this name is for critics only
+_FALLBACK_EPISODE_STEPS = 1000
+_MAX_EVAL_ENVS = 10
+
+
+def _registered(env_id: str) -> Any:
+    module, _, name = env_id.rpartition(":")
+    try:
+        if module:
+            importlib.import_module(module)
+    except ImportError as error:
+        raise ConfigError(f"Cannot import {module!r} for env={env_id}: {error}.") from None
+    versions = [spec for spec in gymnasium.registry.values() if name in (spec.id, spec.id.rpartition("-v")[0])]
+    if not versions:
+        raise ConfigError(f"There is no env {name!r}.{suggestion(name, gymnasium.registry)}")
+    return max(versions, key=lambda spec: spec.version or 0)
+
+
+def _gym_envs(settings: Settings, count: int) -> EnvBase:
+    spec = _registered(settings.env)
+    limit = settings.max_episode_steps or spec.max_episode_steps or _FALLBACK_EPISODE_STEPS
+
+    def make() -> EnvBase:
+        return GymEnv(spec.id, **{"max_episode_steps": limit, **settings.env_kwargs})
+
+    return make() if count == 1 else SerialEnv(count, make)
+
+
+def _base_envs(settings: Settings, count: int) -> EnvBase:
+    try:
+        return _gym_envs(settings, count)
+    except ConfigError:
+        raise
+    except (gymnasium.error.Error, ImportError, TypeError, ValueError, NotImplementedError) as error:
+        raise ConfigError(f"Cannot make env={settings.env}: {error}") from None
+
+
+class Task:
+    """Refuses an env whose spaces do not suit the algorithm. Observations become flat float32 vectors.
+
+    `actions` is "discrete", "bounded" or "any".
+    """
+
+    def __init__(self, settings: Settings, actions: str) -> None:
+        self.settings, self._actions = settings, actions
+        base = _base_envs(settings, settings.num_envs)
+        self.action_spec = self._checked_action(base)
+        self.is_discrete = isinstance(self.action_spec, OneHot)
+        self.action_size: int = self.action_spec.shape[0]
+        self.critic_keys = sorted(base.observation_keys, key=str)
+        self.actor_keys = [key for key in self.critic_keys if key != PRIVILEGED_KEY]
+        self.env = self._wrapped(base)
+        self.env.set_seed(settings.seed)
+
+    def _refuse(self, needs: str, has: str) -> ConfigError:
+        return ConfigError(f"{self.settings.algorithm} needs {needs}, but {self.settings.env} has {has}.")
+
+    def _checked_action(self, env: EnvBase) -> Any:
+        spec = env.action_spec_unbatched
+        is_vector = env.action_keys == ["action"] and spec.ndim == 1
+        is_discrete = is_vector and isinstance(spec, OneHot) and not isinstance(spec, MultiOneHot)
+        is_real = is_vector and isinstance(spec, Bounded | Unbounded) and spec.dtype.is_floating_point
+        is_bounded = is_real and isinstance(spec, Bounded) and bool((spec.high - spec.low).isfinite().all())
+        suits, needs = {
+            "discrete": (is_discrete, "a Discrete action"),
+            "bounded": (is_bounded, "a continuous action (a flat Box with finite bounds)"),
+            "any": (is_discrete or is_real, "a Discrete action or a flat Box"),
+        }[self._actions]
+        if not suits:
+            kind = "a discrete action" if is_discrete else "a continuous action" if is_real else "another kind"
+            raise self._refuse(needs, f"{kind}, {type(spec).__name__} of shape {list(spec.shape)}")
+        return spec if is_discrete else spec.to(torch.float32)
+
+    def _wrapped(self, env: EnvBase) -> EnvBase:
+        transforms: list[Transform] = []
+        for key, spec in env.observation_spec_unbatched.items(True, True):
+            if isinstance(spec, NonTensor) or spec.ndim > 2:
+                raise self._refuse(
+                    "vector observations",
+                    f"{'non-numeric data' if isinstance(spec, NonTensor) else 'an image'} under {key!r}",
+                )
+            if spec.dtype is not torch.float32:
+                transforms.append(DTypeCastTransform(spec.dtype, torch.float32, [key]))
+            if spec.ndim > 1:
+                transforms.append(FlattenObservation(-spec.ndim, -1, [key]))
+        if self._actions == "any" and isinstance(self.action_spec, Bounded):  # a Gaussian exceeds any bounds
+            transforms.append(
+                ClipTransform(in_keys_inv=["action"], low=self.action_spec.low, high=self.action_spec.high)
+            )
+        return TransformedEnv(env, Compose(*transforms, StepCounter(), RewardSum()))
+
+    def size(self, keys: Sequence[NestedKey]) -> int:
+        return sum(self.env.observation_spec[key].shape[-1] for key in keys)
+
+    def run(
+        self,
+        policy: nn.Module,
+        phases: Sequence[Callable],
+        steps_per_batch: int,
+        explorer: nn.Module | None = None,
+        random_frames: int = 0,
+    ) -> Run:
+        """The run that collects with `explorer` (by default the policy), and evaluates on envs of its own."""
+        settings = self.settings
+        collector = Collector(
+            self.env,
+            policy if explorer is None else explorer,
+            frames_per_batch=steps_per_batch * settings.num_envs,
+            total_frames=settings.frames,
+            init_random_frames=random_frames,
+            track_traj_ids=False,
+        )
+        eval_env = self._wrapped(_base_envs(settings, min(settings.eval_episodes, _MAX_EVAL_ENVS)))
+        evaluator = EpisodeEvaluator(eval_env, settings.eval_episodes, seed=seed_generator(settings.seed + 2**32))
+        periods = {"report_every": settings.report_every, "eval_every": settings.eval_every}
+        return Run(policy, collector, phases, evaluator, **periods)

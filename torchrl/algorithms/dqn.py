@@ -1,0 +1,37 @@
+"""Deep Q-learning with optional double targets and prioritized replay, for discrete actions (Mnih et al. 2015)."""
+
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from torchrl.algorithms._config import Count, Fraction
+from torchrl.algorithms._off_policy import OffPolicySettings, off_policy_run
+from torchrl.algorithms._parts import adam, mlp
+from torchrl.algorithms._task import Task
+from torchrl.modules import EGreedyModule, QValueActor, SafeSequential
+from torchrl.objectives import DQNLoss, HardUpdate
+from torchrl.trainers import Learner, Run
+
+
+class RecipeSettings(OffPolicySettings):
+    double: bool
+    target_every: Count
+    final_epsilon: Fraction
+    exploration_share: Annotated[Fraction, Field(gt=0)]
+
+
+def build(settings: RecipeSettings) -> Run:
+    task = Task(settings, actions="discrete")
+    network = mlp(settings, task.size(task.actor_keys), task.action_size)
+    actor = QValueActor(network, in_keys=task.actor_keys, spec=task.action_spec)
+    greedy = EGreedyModule(
+        task.action_spec, 1.0, settings.final_epsilon, max(1, round(settings.exploration_share * settings.frames))
+    )
+    loss = DQNLoss(actor, loss_function="smooth_l1", double_dqn=settings.double)
+    targets = HardUpdate(loss, value_network_update_interval=settings.target_every)
+
+    def anneal_epsilon(batch: Any, frames: int) -> None:
+        greedy.step(batch.numel())
+
+    learner = Learner(loss, adam(settings, loss.parameters()), targets)
+    return off_policy_run(settings, task, learner, actor, SafeSequential(actor, greedy), [anneal_epsilon])

@@ -1,0 +1,47 @@
+"""Soft actor-critic with a learned temperature, for continuous actions (arXiv 1812.05905)."""
+
+from tensordict.nn import TensorDictModule
+
+from torchrl.algorithms._config import Count, Fraction, NonNegative
+from torchrl.algorithms._off_policy import OffPolicySettings, off_policy_run, q_critic
+from torchrl.algorithms._parts import adam, mlp
+from torchrl.algorithms._task import Task
+from torchrl.modules import NormalParamExtractor, ProbabilisticActor, SafeSequential, TanhNormal
+from torchrl.objectives import SACLoss, SoftUpdate
+from torchrl.trainers import Learner, Run
+
+
+class RecipeSettings(OffPolicySettings):
+    tau: Fraction
+    num_critics: Count
+    alpha: NonNegative
+    learn_alpha: bool
+
+
+def build(settings: RecipeSettings) -> Run:
+    task = Task(settings, actions="bounded")
+    network = mlp(settings, task.size(task.actor_keys), 2 * task.action_size)
+    actor = ProbabilisticActor(
+        SafeSequential(
+            TensorDictModule(network, task.actor_keys, ["loc"]),
+            TensorDictModule(NormalParamExtractor(), ["loc"], ["loc", "scale"]),
+        ),
+        ["loc", "scale"],
+        spec=task.action_spec,
+        distribution_class=TanhNormal,
+        distribution_kwargs={"low": task.action_spec.low, "high": task.action_spec.high},
+    )
+    loss = SACLoss(
+        actor,
+        [q_critic(settings, task) for _ in range(settings.num_critics)],
+        num_qvalue_nets=settings.num_critics,
+        loss_function="l2",
+        alpha_init=settings.alpha,
+        fixed_alpha=not settings.learn_alpha,
+    )
+    steps = [
+        adam(settings, loss.qvalue_network_params.parameters(), ["loss_qvalue"]),
+        adam(settings, actor.parameters(), ["loss_actor"]),
+        *([adam(settings, [loss.log_alpha], ["loss_alpha"])] if settings.learn_alpha else []),
+    ]
+    return off_policy_run(settings, task, Learner(loss, steps, SoftUpdate(loss, tau=settings.tau)), actor)

@@ -1,0 +1,34 @@
+"""Twin delayed DDPG, for continuous actions (arXiv 1802.09477)."""
+
+from torchrl.algorithms._config import Count, NonNegative
+from torchrl.algorithms._off_policy import DeterministicSettings, deterministic_actor, off_policy_run, q_critic
+from torchrl.algorithms._parts import adam
+from torchrl.algorithms._task import Task
+from torchrl.objectives import SoftUpdate, TD3Loss
+from torchrl.trainers import Learner, Run
+
+
+class RecipeSettings(DeterministicSettings):
+    policy_delay: Count
+    policy_noise: NonNegative
+    noise_clip: NonNegative
+
+
+def build(settings: RecipeSettings) -> Run:
+    task = Task(settings, actions="bounded")
+    actor, explorer = deterministic_actor(settings, task)
+    half_range = (task.action_spec.high - task.action_spec.low).mean().item() / 2
+    loss = TD3Loss(
+        actor,
+        [q_critic(settings, task), q_critic(settings, task)],
+        action_spec=task.action_spec,
+        policy_noise=settings.policy_noise * half_range,
+        noise_clip=settings.noise_clip * half_range,
+        loss_function="l2",
+    )
+    steps = [
+        adam(settings, loss.qvalue_network_params.parameters(), ["loss_qvalue"]),
+        adam(settings, actor.parameters(), ["loss_actor"], every=settings.policy_delay),
+    ]
+    learner = Learner(loss, steps, SoftUpdate(loss, tau=settings.tau), target_every=settings.policy_delay)
+    return off_policy_run(settings, task, learner, actor, explorer)

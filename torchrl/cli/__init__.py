@@ -1,0 +1,5 @@
+"""The `torchrl` command."""
+
+from torchrl.cli._main import main
+
+__all__ = ["main"]

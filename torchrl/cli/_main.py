@@ -1,0 +1,77 @@
+"""Parses the command line, and turns the user's mistakes into one line on stderr."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import platform
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+
+import torch
+
+from torchrl import __version__, algorithms, ops
+from torchrl._checks import suggestion
+from torchrl.cli._train import train
+from torchrl.ops.lanes import why_lanes_are_off
+
+
+def _list(arguments: argparse.Namespace) -> None:
+    known = algorithms.available()
+    if arguments.json:
+        print(json.dumps([{"name": name, "description": text} for name, text in known.items()], indent=2))
+    else:
+        print("\n".join(f"{name:8}{text}" for name, text in known.items()))
+
+
+def _info(arguments: argparse.Namespace) -> None:
+    native, lanes_off = ops.native_info(), why_lanes_are_off()
+    rows = {"torchrl": __version__, "python": platform.python_version(), "platform": platform.platform()}
+    rows |= {name: metadata.version(name) for name in ("torch", "tensordict", "gymnasium", "numpy", "hydra-core")}
+    rows["native extension"] = native["path"] if native["loaded"] else "not loaded: the torch references serve"
+    rows["vector instructions"] = native["instruction_set"] or "torch's own"
+    rows["fast lanes"] = f"off: {lanes_off}" if lanes_off else "on"
+    rows["threads"] = str(torch.get_num_threads())
+    print("\n".join(f"{name:21}{value}" for name, value in rows.items()))
+
+
+def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
+    parser = argparse.ArgumentParser(prog="torchrl", description="Reinforcement learning for PyTorch.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    trainer = commands.add_parser(
+        "train", help="train an agent", epilog="example: torchrl train sac env=Pendulum-v1 seed=1"
+    )
+    trainer.add_argument("name", help="an algorithm from `torchrl list`")
+    trainer.add_argument(
+        "overrides",
+        nargs="*",
+        metavar="key=value",
+        help="env, seed, frames, threads, run_dir, preset or any other setting",
+    )
+    trainer.add_argument("--show-config", action="store_true", help="print the settings instead of training")
+    trainer.set_defaults(command=train)
+    lister = commands.add_parser("list", help="name the algorithms")
+    lister.add_argument("--json", action="store_true", help="as a JSON list of objects")
+    lister.set_defaults(command=_list)
+    commands.add_parser("info", help="show versions and which native code is in use").set_defaults(command=_info)
+    return parser, list(commands.choices)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns the exit status: 2 for bad input, 1 for a run that failed, 130 after Ctrl-C."""
+    argv = list(sys.argv[1:] if argv is None else argv)
+    parser, commands = _parser()
+    if argv and not argv[0].startswith("-") and argv[0] not in commands:
+        parser.error(f"There is no command {argv[0]!r}.{suggestion(argv[0], commands)} Known: {', '.join(commands)}.")
+    arguments = parser.parse_args(sorted(argv, key=lambda word: word == "--show-config"))
+    try:
+        arguments.command(arguments)
+    except (algorithms.ConfigError, OSError, FloatingPointError) as error:
+        print(f"torchrl: error: {error}", file=sys.stderr)
+        return 1 if isinstance(error, FloatingPointError) else 2
+    except KeyboardInterrupt:
+        print("torchrl: interrupted", file=sys.stderr)
+        return 130
+    return 0

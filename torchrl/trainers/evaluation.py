@@ -1,0 +1,61 @@
+"""Measures a policy's return."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+from torchrl._checks import whole_number
+from torchrl.collectors import Collector
+from torchrl.envs import EnvBase, ExplorationType
+
+_STEPS_PER_BATCH = 200
+
+
+class EpisodeEvaluator:
+    """Plays `episodes` whole episodes with deterministic actions, and returns "eval_return" and "eval_episodes".
+
+    Every call starts from `seed`, so two policies meet the same episodes. In a batched env each member plays a fixed
+    share, so that short episodes are not favoured. The env must end its episodes.
+    """
+
+    def __init__(self, env: EnvBase, episodes: int, seed: int = 0) -> None:
+        self.env, self.episodes, self.seed = env, whole_number("episodes", episodes), seed
+
+    def returns(self, policy: Callable | None) -> list[float]:
+        """The return of each episode."""
+        envs = self.env.batch_size.numel()
+        shares = [len(range(rank, self.episodes, envs)) for rank in range(envs)]
+        running, finished = [0.0] * envs, []
+        self.env.set_seed(self.seed)
+        collector = Collector(
+            self.env, policy, frames_per_batch=envs * _STEPS_PER_BATCH, exploration_type=ExplorationType.DETERMINISTIC
+        )
+        for batch in collector:
+            rewards = (
+                batch["next", self.env.reward_key].reshape(envs, _STEPS_PER_BATCH, -1).sum(-1, dtype=torch.float64)
+            )
+            ends = batch["next", "done"].reshape(envs, _STEPS_PER_BATCH)
+            for rank in range(envs):
+                for reward, done in zip(rewards[rank].tolist(), ends[rank].tolist(), strict=True):
+                    running[rank] += reward
+                    if done and shares[rank]:
+                        finished.append(running[rank])
+                        running[rank], shares[rank] = 0.0, shares[rank] - 1
+            if not any(shares):
+                break
+        return finished
+
+    def __call__(self, policy: nn.Module) -> dict[str, float]:
+        modes = [(module, module.training) for module in policy.modules()]
+        try:
+            returns = self.returns(policy.eval())
+        finally:
+            for module, training in modes:
+                module.training = training
+        return {"eval_return": sum(returns) / len(returns), "eval_episodes": len(returns)}
+
+    def close(self) -> None:
+        self.env.close()

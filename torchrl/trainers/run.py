@@ -1,0 +1,148 @@
+"""The one training loop."""
+
+from __future__ import annotations
+
+import copy
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import nn
+
+from torchrl._checks import whole_number
+from torchrl.data._layout import entries
+from torchrl.ops.lanes import Explanation, explain
+from torchrl.trainers.phase import Means, Phase
+
+Metrics = dict[str, float]
+
+
+class Run:
+    """Collects a batch, hands it to each phase in order, and repeats. Iterating trains, and yields metrics.
+
+    Args:
+        policy: what the run produces.
+        collector: any iterable of batches. With None, each round counts as one frame, and phases get None.
+        phases: `Phase`s, or functions `(batch, frames)` that return figures or None.
+        evaluator: a function from the policy to figures.
+        frames: when to stop; by default when the collector does.
+        report_every: the frames between two yields. Each holds "frames", "updates", "train_seconds" and the means of
+            the phases' figures, with "episode_return" and "episode_length" if the env has `RewardSum` and `StepCounter`.
+        eval_every: the frames between two evaluations, whose figures join the next yield; by default there are none.
+    """
+
+    def __init__(
+        self,
+        policy: nn.Module,
+        collector: Any,
+        phases: Sequence[Callable[[TensorDictBase | None, int], Mapping[str, float] | None]],
+        evaluator: Callable[[nn.Module], Mapping[str, float]] | None = None,
+        *,
+        frames: int | None = None,
+        report_every: int = 1,
+        eval_every: int | None = None,
+    ) -> None:
+        if collector is None and frames is None:
+            raise ValueError("A Run without a collector needs `frames`, the number of its rounds.")
+        if eval_every is not None and evaluator is None:
+            raise ValueError("eval_every needs an evaluator.")
+        self.policy, self.collector, self.phases, self.evaluator = policy, collector, list(phases), evaluator
+        self.total_frames = None if frames is None else whole_number("frames", frames)
+        self.report_every = whole_number("report_every", report_every)
+        self.eval_every = None if eval_every is None else whole_number("eval_every", eval_every)
+        self.frames, self.train_seconds = 0, 0.0
+        self._batches: Iterator[TensorDictBase] | None = None
+
+    @property
+    def learners(self) -> list[Any]:
+        return list(dict.fromkeys(phase.learner for phase in self.phases if isinstance(phase, Phase)))
+
+    @property
+    def updates(self) -> int:
+        """The minibatch updates of all learners."""
+        return sum(learner.updates for learner in self.learners)
+
+    def __iter__(self) -> Iterator[Metrics]:
+        while True:
+            before, means, started = self.frames, Means(), time.perf_counter()
+            periods = [self.report_every] + ([self.eval_every] if self.eval_every else [])
+            pause_at = min((before // period + 1) * period for period in periods)
+            while self.frames < pause_at and self._round(means):
+                pass
+            self.train_seconds += time.perf_counter() - started
+            if self.frames == before:
+                return
+            metrics = {
+                "frames": self.frames,
+                "updates": self.updates,
+                "train_seconds": self.train_seconds,
+                **means.result(),
+            }
+            if self.eval_every and self.frames // self.eval_every > before // self.eval_every:
+                metrics.update(self.evaluate())
+            yield metrics
+
+    def _round(self, means: Means) -> bool:
+        if self.total_frames is not None and self.frames >= self.total_frames:
+            return False
+        batch = None
+        if self.collector is not None:
+            self._batches = self._batches or iter(self.collector)
+            try:
+                batch = next(self._batches)
+            except StopIteration:
+                return False
+        if batch is None:
+            self.frames += 1 if self.collector is None else self.collector.frames_per_batch
+        else:
+            self.frames += batch.batch_size.numel()
+            _add_episodes(batch, means)
+        for phase in self.phases:
+            means.add(phase(batch, self.frames) or {})
+        return True
+
+    def evaluate(self) -> Metrics:
+        """The evaluator's figures. Training goes on as if this had not been called."""
+        if self.evaluator is None:
+            raise RuntimeError("This Run has no evaluator.")
+        with torch.random.fork_rng(devices=[]):
+            return dict(self.evaluator(self.policy))
+
+    def close(self) -> None:
+        """Frees the envs."""
+        for part, method in ((self.collector, "shutdown"), (self.evaluator, "close")):
+            getattr(part, method, lambda: None)()
+
+    def _stateful_parts(self) -> dict[str, Any]:
+        parts = {"policy": self.policy, "collector": self.collector}
+        parts |= {f"phase{position}": phase for position, phase in enumerate(self.phases)}
+        return {name: part for name, part in parts.items() if hasattr(part, "state_dict")}
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of all that is needed to go on. Running episodes are not part of it: they start anew."""
+        parts = copy.deepcopy({name: part.state_dict() for name, part in self._stateful_parts().items()})
+        return {**parts, "frames": self.frames, "train_seconds": self.train_seconds, "rng": torch.get_rng_state()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for name, part in self._stateful_parts().items():
+            part.load_state_dict(state[name])
+        self.frames, self.train_seconds, self._batches = state["frames"], state["train_seconds"], None
+        torch.set_rng_state(state["rng"])
+
+    def _explain(self) -> Explanation:
+        parts = [explain(part) for part in (self.collector, *self.learners) if hasattr(type(part), "_explain")]
+        obstacles = tuple(f"{part.subject}: {obstacle}" for part in parts for obstacle in part.obstacles)
+        return Explanation("Run", ", ".join(part.lane for part in parts), obstacles)
+
+
+def _add_episodes(batch: TensorDictBase, means: Means) -> None:
+    after = entries(entries(batch).get("next", batch))
+    done = after.get("done")
+    if done is None or not (done.item() if done.numel() == 1 else done.any()):
+        return
+    for name, key in (("episode_return", "episode_reward"), ("episode_length", "step_count")):
+        if key in after and after[key].shape == done.shape:
+            for value in after[key][done].tolist():
+                means.add({name: value})

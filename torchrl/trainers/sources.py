@@ -1,0 +1,118 @@
+"""Where a phase gets its minibatches."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.utils import NestedKey
+
+from torchrl._checks import whole_number
+from torchrl.data._layout import Layout, as_keys
+from torchrl.data.replay_buffers import ReplayBuffer, TensorDictReplayBuffer
+from torchrl.ops import RowTable
+
+
+class Source:
+    """Takes each collected batch with `add`, and yields minibatches from `minibatches`.
+
+    With `keys`, only those entries are kept, if they are there. Time and envs are flattened into rows.
+    """
+
+    def __init__(self, keys: Sequence[NestedKey] | None = None) -> None:
+        self.keys = None if keys is None else as_keys(list(keys))
+        self._known: tuple[Layout, Layout, list[int]] | None = None
+
+    def add(self, batch: TensorDictBase) -> None:
+        raise NotImplementedError
+
+    def minibatches(self, frames: int) -> Iterator[TensorDictBase]:
+        """This round's minibatches. `frames` have been collected since the last call."""
+        raise NotImplementedError
+
+    def feedback(self, minibatch: TensorDictBase) -> None:
+        """Gets each minibatch back after its update, with what the loss wrote to it."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        pass
+
+    def _rows(self, batch: TensorDictBase) -> TensorDictBase:
+        leaves = self._known and self._known[0].flatten(batch)
+        if self._known is None or leaves is None:
+            kept = batch if self.keys is None else batch.select(*self.keys, strict=False)
+            whole, part = Layout.of(batch), Layout.of(kept)
+            if whole is not None and part is not None:
+                self._known = whole, part, [whole.paths.index(path) for path in part.paths]
+            return kept.reshape(-1).copy()
+        _, layout, positions = self._known
+        kept = [leaves[position] for position in positions]
+        if batch.ndim > 1:
+            kept = [leaf.flatten(0, batch.ndim - 1) for leaf in kept]
+        return layout.build(kept, kept[0].shape[:1], batch.device)
+
+
+class Epochs(Source):
+    """`epochs` shuffled passes over the latest batch, in minibatches of `batch_size` (by default all of it)."""
+
+    def __init__(self, epochs: int, batch_size: int | None = None, keys: Sequence[NestedKey] | None = None) -> None:
+        super().__init__(keys)
+        self.epochs = whole_number("epochs", epochs)
+        self.batch_size = None if batch_size is None else whole_number("batch_size", batch_size)
+        self._data: TensorDictBase | None = None
+
+    def add(self, batch: TensorDictBase) -> None:
+        self._data = self._rows(batch)
+
+    def minibatches(self, frames: int) -> Iterator[TensorDictBase]:
+        data = self._data
+        if data is None:
+            raise RuntimeError("Epochs needs collected data: give the Run a collector.")
+        if self.batch_size is None or self.batch_size >= len(data):
+            yield from (data.copy() for _ in range(self.epochs))
+            return
+        layout = Layout.of(data)
+        table = layout and RowTable([leaf.contiguous() for leaf in layout.flatten(data)])  # type: ignore[union-attr]
+        for _ in range(self.epochs):
+            for index in torch.randperm(len(data)).split(self.batch_size):
+                yield layout.build(table.gather(index), index.shape, data.device) if layout and table else data[index]
+
+
+class Replay(Source):
+    """Stores batches in `buffer`, and samples `updates_per_frame` minibatches for each new frame.
+
+    Without a collector, each round counts as one frame. A prioritized buffer gets its priorities from the loss.
+    """
+
+    def __init__(
+        self, buffer: ReplayBuffer, updates_per_frame: float = 1.0, keys: Sequence[NestedKey] | None = None
+    ) -> None:
+        super().__init__(keys)
+        if not 0 < updates_per_frame < float("inf"):
+            raise ValueError(f"updates_per_frame must be positive, got {updates_per_frame}.")
+        self.buffer, self.updates_per_frame = buffer, updates_per_frame
+        self._owed = 0.0
+
+    def add(self, batch: TensorDictBase) -> None:
+        self.buffer.extend(self._rows(batch))
+
+    def minibatches(self, frames: int) -> Iterator[TensorDictBase]:
+        self._owed += frames * self.updates_per_frame
+        while self._owed >= 1 - 1e-9:
+            self._owed -= 1
+            yield self.buffer.sample()
+
+    def feedback(self, minibatch: TensorDictBase) -> None:
+        if isinstance(self.buffer, TensorDictReplayBuffer):
+            self.buffer.update_tensordict_priority(minibatch)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"buffer": self.buffer.state_dict(), "owed": self._owed}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.buffer.load_state_dict(state["buffer"])
+        self._owed = state["owed"]
