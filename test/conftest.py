@@ -1,0 +1,46 @@
+import math
+
+import pytest
+import torch
+
+from torchrl.ops import noise
+
+
+@pytest.fixture(autouse=True)
+def _reproducible(request, monkeypatch):
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    if request.node.get_closest_marker("lanes"):
+        monkeypatch.setenv("TORCHRL_FAST", "1")
+
+
+class FedNoise:
+    """Serves all policy and loss noise from fixed pools, so that a bulk draw equals the same draws made one by one."""
+
+    def __init__(self, size=1 << 20):
+        generator = torch.Generator().manual_seed(1234)
+        self._pools = {
+            "normal": torch.randn(size, generator=generator),
+            "uniform": torch.rand(size, generator=generator),
+        }
+        self.rewind()
+
+    def rewind(self):
+        self._used = dict.fromkeys(self._pools, 0)
+
+    def source(self, kind):
+        def draw(shape, dtype=torch.float32, device=None):
+            pool, start, count = self._pools[kind], self._used[kind], math.prod(shape)
+            self._used[kind] += count
+            return pool[torch.arange(start, start + count) % len(pool)].view(tuple(shape)).to(device, dtype)
+
+        return draw
+
+
+@pytest.fixture
+def fed_noise(monkeypatch):
+    """Call `rewind()` between two lanes to give both the same noise."""
+    fed = FedNoise()
+    for kind in ("normal", "uniform"):
+        monkeypatch.setattr(noise, kind, fed.source(kind))
+    return fed
