@@ -55,6 +55,8 @@ def _load(arrays: Iterable[tuple[NestedKey, Tensor]], tensordict: TensorDictBase
                 return False
             value = value.detach()
         array.copy_(value)
+        if value.dtype is not array.dtype and not array.is_floating_point() and not (array == value).all():
+            return False  # the copy rounded an index such as 0.5
     return True
 
 
