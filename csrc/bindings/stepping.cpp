@@ -43,6 +43,7 @@ void bind_stepping(nb::module_& module) {
   nb::class_<Callback, Stage>(module, "Callback").def(nb::init<nb::handle, nb::handle>());
   nb::class_<Copy, Stage>(module, "Copy").def(nb::init<Address<char>, int64_t, Address<const char>, int64_t>());
   nb::class_<DrawnActions, Stage>(module, "DrawnActions").def(nb::init<Address<char>, int64_t>());
+  nb::class_<RandomChoice, Stage>(module, "RandomChoice").def(nb::init<Address<int64_t>, int32_t, bool>());
   nb::class_<Counter, Stage>(module, "Counter").def(nb::init<Address<int64_t>, int64_t, Flags, Flags>());
   nb::class_<RunningSum, Stage>(module, "RunningSum").def(nb::init<Address<float>, Address<const float>>());
   nb::class_<Flag, Stage>(module, "Flag").def(nb::init<Flags, bool>());

@@ -1,5 +1,7 @@
 #include "stepping/loop.h"
 
+#include <sys/mman.h>
+
 #include <stdexcept>
 
 #include "common/parallel.h"
@@ -7,64 +9,22 @@
 namespace torchrl {
 namespace {
 
-// A block of envs runs through all its steps while its state is in cache. The size is fixed, whatever the threads.
-constexpr int64_t kEnvsPerBlock = 64;
-constexpr int64_t kStagingBytes = 1 << 17;
+// With fewer frames than this, waking a thread costs more than it saves.
+constexpr int64_t kMinThreadedFrames = 256;
 
-// Gathers several steps in time order and then writes each env's run of them at once. Writing step by step would touch
-// a distant cache line for every env and column.
-class Recorder {
- public:
-  Recorder(const std::vector<Column>& columns, Envs envs, const Destination& out)
-      : columns_(columns), envs_(envs), count_(envs.end - envs.begin), out_(out) {
-    int64_t step_bytes = 1;
-    for (const Column& column : columns) step_bytes += column.row_bytes * count_;
-    depth_ = count_ < 4 ? 1 : std::max<int64_t>(1, std::min(out.steps, kStagingBytes / step_bytes));
-    if (depth_ > 1) staging_.resize(depth_ * step_bytes);
-  }
+// A block of envs runs through all its steps while its state is in cache. Its size does not depend on the threads.
+// Large blocks share no cache line with their neighbours; small ones give a small batch more than one thread.
+int64_t envs_per_block(int64_t envs) { return envs >= 256 ? 64 : envs >= 64 ? 32 : 16; }
 
-  void record(size_t first, size_t last) {
-    char* area = staging_.data();
-    for (size_t c = 0; c < last; ++c) {
-      const int64_t bytes = columns_[c].row_bytes;
-      const char* from = columns_[c].data + envs_.begin * bytes;
-      if (depth_ == 1) {
-        if (c >= first) copy_strided(row(c, envs_.begin), out_.steps * bytes, from, bytes, bytes, count_);
-        continue;
-      }
-      if (c >= first) std::copy_n(from, count_ * bytes, area + staged_ * count_ * bytes);
-      area += depth_ * count_ * bytes;
-    }
-  }
-
-  void end_step() {
-    if (++staged_ == depth_) flush();
-  }
-
-  void flush() {
-    const char* area = staging_.data();
-    for (size_t c = 0; depth_ > 1 && c < columns_.size(); ++c) {
-      const int64_t bytes = columns_[c].row_bytes;
-      for (int64_t e = 0; e < count_; ++e)
-        copy_strided(row(c, envs_.begin + e), bytes, area + e * bytes, count_ * bytes, bytes, staged_);
-      area += depth_ * count_ * bytes;
-    }
-    written_ += staged_;
-    staged_ = 0;
-  }
-
- private:
-  char* row(size_t c, int64_t env) const {
-    return out_.arrays[c] + (env * out_.steps + written_) * columns_[c].row_bytes;
-  }
-
-  const std::vector<Column>& columns_;
-  const Envs envs_;
-  const int64_t count_;
-  const Destination& out_;
-  int64_t written_ = 0, depth_, staged_ = 0;
-  std::vector<char> staging_;
-};
+// A large batch is fresh memory, and faulting it in 4 KiB at a time would cost more than the physics.
+void prefer_huge_pages([[maybe_unused]] char* data, [[maybe_unused]] int64_t bytes) {
+#if defined(MADV_HUGEPAGE)
+  constexpr uintptr_t kHugePage = 1 << 21;
+  const uintptr_t at = reinterpret_cast<uintptr_t>(data);
+  const uintptr_t begin = (at + kHugePage - 1) / kHugePage * kHugePage, end = (at + bytes) / kHugePage * kHugePage;
+  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);  // only a hint
+#endif
+}
 
 }  // namespace
 
@@ -78,22 +38,45 @@ Loop::Loop(int64_t envs, Stage* policy, std::vector<Stage*> stages, std::vector<
 
 int64_t Loop::run(const Destination& out, Noise noise, AtDone at_done) const {
   if (out.arrays.size() != columns_.size()) throw std::invalid_argument("expected one array for each column");
+  for (size_t c = 0; c < columns_.size(); ++c)
+    prefer_huge_pages(out.arrays[c], envs_ * out.steps * columns_[c].row_bytes);
   std::vector<uint8_t> ended(envs_);
-  if (!independent_ || at_done == AtDone::stop) return run_envs({0, envs_}, out, noise, at_done, ended.data());
-  parallel_for(envs_, kEnvsPerBlock,
-               [&](int64_t begin, int64_t end) { run_envs({begin, end}, out, noise, at_done, ended.data()); });
+  // A single step of given actions stays in one piece, so that an invalid action leaves every env as it was.
+  if (!independent_ || at_done == AtDone::stop || !policy_)
+    return run_envs({0, envs_}, out, noise, at_done, ended.data(), true);
+
+  const int64_t block = envs_per_block(envs_);
+  const auto run_block = [&](int64_t begin, int64_t end) {
+    run_envs({begin, end}, out, noise, at_done, ended.data(), false);
+  };
+  if (envs_ * out.steps >= kMinThreadedFrames)
+    parallel_for(envs_, block, run_block);
+  else
+    for (int64_t begin = 0; begin < envs_; begin += block) run_block(begin, std::min(envs_, begin + block));
+  policy_->throw_if_failed();
+  for (Stage* stage : stages_) stage->throw_if_failed();
   return out.steps;
 }
 
-int64_t Loop::run_envs(Envs envs, const Destination& out, Noise noise, AtDone at_done,
-                       uint8_t* ended) const {
+void Loop::act(Envs envs, Tick tick) const {
+  const int64_t block = policy_->independent() ? envs_per_block(envs_) : envs_;
+  for (int64_t begin = envs.begin; begin < envs.end; begin += block)
+    policy_->step({begin, std::min(envs.end, begin + block)}, tick);
+}
+
+int64_t Loop::run_envs(Envs envs, const Destination& out, Noise noise, AtDone at_done, uint8_t* ended,
+                       bool may_throw) const {
   Recorder recorder(columns_, envs, out);
   int64_t made = 0;
   while (made < out.steps) {
     const Tick tick{made, noise.data + made * noise.bytes_per_step};
-    if (policy_) policy_->step(envs, tick);
+    if (policy_) act(envs, tick);
+    if (policy_ && may_throw) policy_->throw_if_failed();
     recorder.record(0, columns_before_);
-    for (Stage* stage : stages_) stage->step(envs, tick);
+    for (Stage* stage : stages_) {
+      stage->step(envs, tick);
+      if (may_throw) stage->throw_if_failed();
+    }
     recorder.record(columns_before_, columns_.size());
     recorder.end_step();
     ++made;

@@ -3,16 +3,10 @@
 
 #include <vector>
 
-#include "rows/rows.h"
+#include "stepping/recorder.h"
 #include "stepping/stage.h"
 
 namespace torchrl {
-
-// Where a run of steps goes: one [envs, steps, width] array for each recorded column.
-struct Destination {
-  std::vector<char*> arrays;
-  int64_t steps;
-};
 
 struct Noise {
   const char* data;
@@ -24,6 +18,7 @@ enum class AtDone { stop, reset, reset_unless_last_step };
 
 class Loop {
  public:
+  // An independent policy gets at most 64 envs at a time, from a multiple of 16 on, whatever the threads.
   // `before` is recorded once the policy has acted, `after` once the env has stepped.
   Loop(int64_t envs, Stage* policy, std::vector<Stage*> stages, std::vector<Column> before, std::vector<Column> after,
        const uint8_t* done);
@@ -35,8 +30,9 @@ class Loop {
   int64_t run(const Destination& out, Noise noise, AtDone at_done) const;
 
  private:
-  int64_t run_envs(Envs envs, const Destination& out, Noise noise, AtDone at_done,
-                   uint8_t* ended) const;
+  void act(Envs envs, Tick tick) const;
+  int64_t run_envs(Envs envs, const Destination& out, Noise noise, AtDone at_done, uint8_t* ended,
+                   bool may_throw) const;
 
   int64_t envs_;
   Stage* policy_;

@@ -23,6 +23,8 @@ class Stage {
   virtual void reset(Envs envs, const uint8_t* ended) { step(envs, {}); }
   // True if the stage calls no Python, never throws, and may step different envs from different threads.
   virtual bool independent() const { return true; }
+  // An independent stage notes a fault in `step` and reports it here, once. The loop calls this outside its threads.
+  virtual void throw_if_failed() {}
 };
 
 }  // namespace torchrl

@@ -36,6 +36,28 @@ struct DrawnActions final : Stage {
   }
 };
 
+// A policy that picks one of `choices` from each env's uniform number in the noise: an index, or a one-hot row.
+struct RandomChoice final : Stage {
+  int64_t* action;
+  int32_t choices;
+  bool one_hot;
+
+  RandomChoice(int64_t* action, int32_t choices, bool one_hot) : action(action), choices(choices), one_hot(one_hot) {}
+  void step(Envs envs, Tick tick) override {
+    const float* const share = reinterpret_cast<const float*>(tick.noise);
+    int64_t* const out = action;
+    const int32_t n = choices;
+    // The order of the arguments turns NaN into 0, so that any noise gives an index in range.
+    const auto pick = [=](int64_t e) { return static_cast<int32_t>(std::min(std::max(0.f, share[e] * n), n - 1.f)); };
+    if (!one_hot) {
+      for (int64_t e = envs.begin; e < envs.end; ++e) out[e] = pick(e);
+      return;
+    }
+    std::fill(out + envs.begin * n, out + envs.end * n, 0);
+    for (int64_t e = envs.begin; e < envs.end; ++e) out[e * n + pick(e)] = 1;
+  }
+};
+
 // out = in * scale + loc, or (in - loc) / scale. `loc` and `scale` are one row, or one value if `shared`.
 template <class T>
 struct Affine final : Stage {
@@ -134,7 +156,10 @@ struct Member final : Stage {
   Member(std::vector<Stage*> stages, int64_t first, int64_t count)
       : stages(std::move(stages)), first(first), count(count) {}
   void step(Envs, Tick tick) override {
-    for (Stage* stage : stages) stage->step({0, count}, tick);
+    for (Stage* stage : stages) {
+      stage->step({0, count}, tick);
+      stage->throw_if_failed();
+    }
   }
   void reset(Envs, const uint8_t* ended) override {
     if (std::none_of(ended + first, ended + first + count, [](uint8_t flag) { return flag; })) return;

@@ -49,6 +49,19 @@ def drawn_actions(action: Tensor, envs: int) -> Stage:
     return Stage(ext.native.DrawnActions(_whole(action), action.nbytes // envs), (action,))
 
 
+def random_choice(action: Tensor, n: int, envs: int) -> Stage:
+    """A policy that picks one of `n` choices from float32 uniform noise `[steps, envs]`, as a discrete spec does.
+
+    `action` is int64, and holds a one-hot row if it has `n` values for each env, or else an index. For `n == 1` the
+    two look alike, so `n` is at least 2. Above 1024, specs draw in float64.
+    """
+    if not 2 <= n <= 1024:
+        raise ValueError(f"random_choice takes 2 to 1024 choices, got {n}.")
+    one_hot = action.numel() != envs
+    native = ext.native.RandomChoice(ext.address(action, torch.int64, envs * n if one_hot else envs), n, one_hot)
+    return Stage(native, (action,))
+
+
 def affine(out: Tensor, source: Tensor, loc: Tensor, scale: Tensor, envs: int, standardise: bool) -> Stage:
     """`source * scale + loc`, or `(source - loc) / scale`. `loc` and `scale` are one row, or one value."""
     dtype, width, shared = source.dtype, source.numel() // envs, loc.numel() == 1
