@@ -11,5 +11,6 @@ NB_MODULE(_native, module) {
   module.def("use_instruction_set", &torchrl::use_isa);
   torchrl::bind_tensor_ops(module);
   torchrl::bind_stepping(module);
+  torchrl::bind_envs(module);
   torchrl::bind_watch(module);
 }

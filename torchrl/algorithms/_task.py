@@ -16,7 +16,7 @@ from torchrl._utils import seed_generator
 from torchrl.algorithms._config import ConfigError, Settings
 from torchrl.collectors import Collector
 from torchrl.data import Bounded, MultiOneHot, NonTensor, OneHot, Unbounded
-from torchrl.envs import EnvBase, GymEnv, SerialEnv, TransformedEnv
+from torchrl.envs import EnvBase, GymEnv, NativeEnv, SerialEnv, TransformedEnv
 from torchrl.trainers import EpisodeEvaluator, Run
 from torchrl.transforms import (
     ClipTransform,
@@ -29,6 +29,7 @@ from torchrl.transforms import (
 )
 
 PRIVILEGED_KEY = "privileged"  # an observation of this name is for critics only
+_NATIVE = "native/"
 _FALLBACK_EPISODE_STEPS = 1000
 _MAX_EVAL_ENVS = 10
 
@@ -56,9 +57,18 @@ def _gym_envs(settings: Settings, count: int) -> EnvBase:
     return make() if count == 1 else SerialEnv(count, make)
 
 
+def _native_envs(settings: Settings, count: int) -> EnvBase:
+    name, known = settings.env.removeprefix(_NATIVE), NativeEnv.available_envs
+    if name not in known:
+        ids = [_NATIVE + env_id for env_id in known]
+        raise ConfigError(f"There is no env {settings.env!r}.{suggestion(settings.env, ids)} Known: {', '.join(ids)}.")
+    keywords: dict[str, Any] = {"max_episode_steps": settings.max_episode_steps, **settings.env_kwargs}
+    return NativeEnv(name, None if count == 1 else count, **keywords)
+
+
 def _base_envs(settings: Settings, count: int) -> EnvBase:
     try:
-        return _gym_envs(settings, count)
+        return (_native_envs if settings.env.startswith(_NATIVE) else _gym_envs)(settings, count)
     except ConfigError:
         raise
     except (gymnasium.error.Error, ImportError, TypeError, ValueError, NotImplementedError) as error:
@@ -68,10 +78,10 @@ def _base_envs(settings: Settings, count: int) -> EnvBase:
 class Task:
     """Refuses an env whose spaces do not suit the algorithm. Observations become flat float32 vectors.
 
-    `actions` is "discrete", "bounded" or "any".
+    `actions` is "discrete", "bounded" or "any". An algorithm without a critic refuses a privileged observation.
     """
 
-    def __init__(self, settings: Settings, actions: str) -> None:
+    def __init__(self, settings: Settings, actions: str, has_critic: bool = True) -> None:
         self.settings, self._actions = settings, actions
         base = _base_envs(settings, settings.num_envs)
         self.action_spec = self._checked_action(base)
@@ -79,6 +89,11 @@ class Task:
         self.action_size: int = self.action_spec.shape[0]
         self.critic_keys = sorted(base.observation_keys, key=str)
         self.actor_keys = [key for key in self.critic_keys if key != PRIVILEGED_KEY]
+        if not has_critic and PRIVILEGED_KEY in self.critic_keys:
+            raise ConfigError(
+                f"{settings.algorithm} has no critic to read the observation {PRIVILEGED_KEY!r} of {settings.env}. "
+                "Turn it off, or use an actor-critic algorithm."
+            )
         self.env = self._wrapped(base)
         self.env.set_seed(settings.seed)
 

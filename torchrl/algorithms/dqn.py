@@ -21,7 +21,7 @@ class RecipeSettings(OffPolicySettings):
 
 
 def build(settings: RecipeSettings) -> Run:
-    task = Task(settings, actions="discrete")
+    task = Task(settings, actions="discrete", has_critic=False)
     network = mlp(settings, task.size(task.actor_keys), task.action_size)
     actor = QValueActor(network, in_keys=task.actor_keys, spec=task.action_spec)
     greedy = EGreedyModule(

@@ -4,6 +4,7 @@ from torchrl._aliases import old_names
 from torchrl.envs.batched import SerialEnv
 from torchrl.envs.common import EnvBase
 from torchrl.envs.libs.gym import GymEnv, GymWrapper, set_gym_backend
+from torchrl.envs.native import NativeEnv
 from torchrl.envs.transformed import TransformedEnv
 from torchrl.envs.utils import ExplorationType, check_env_specs, exploration_type, set_exploration_type, step_mdp
 from torchrl.transforms import (
@@ -42,6 +43,7 @@ __all__ = [
     "GymEnv",
     "GymWrapper",
     "InitTracker",
+    "NativeEnv",
     "ObservationNorm",
     "RandomCropTensorDict",
     "RewardScaling",
