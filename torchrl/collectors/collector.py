@@ -2,24 +2,39 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
+import inspect
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from tensordict import TensorDictBase
+from tensordict.base import _is_leaf_nontensor
 from torch import nn
 
-from torchrl._checks import refuse, whole_number
+from torchrl._checks import suggestion, whole_number
+from torchrl.collectors._buffer_feed import BufferFeed
 from torchrl.collectors.utils import split_trajectories
-from torchrl.data._layout import as_key, entries, put, wrap
+from torchrl.data._layout import as_key, as_path, fetch, put, wrap
 from torchrl.data.replay_buffers import ReplayBuffer
+from torchrl.data.tensor_specs.base import as_device
 from torchrl.envs import EnvBase, StepCounter, TransformedEnv
 from torchrl.envs._in_place import NativeRollout, explain_stepping, native_rollout
-from torchrl.envs._rollout import act, as_policy, on_device, run_steps, truncate_last_step
+from torchrl.envs._rollout import as_policy, merged, on_device, require_truncated, run_steps, truncate_last_step
+from torchrl.envs._steps import Steps
 from torchrl.modules.exploration_type import ExplorationType, set_exploration_type
 from torchrl.ops.lanes import Explanation, Lane
 from torchrl.ops.stepping import AtDone, number_trajectories
+
+# Keywords of the published collector that we lack, each with the value that asks for nothing.
+_UNSUPPORTED = {"reset_when_done": True, "extend_buffer": True, "track_policy_version": False, "compact_obs": False}
+_UNSUPPORTED_UNLESS_NONE = (
+    *("num_collectors", "sync", "backend", "backend_options", "interruptor", "worker_idx", "weight_updater"),
+    *("weight_sync_schemes", "weight_recv_schemes", "trajs_per_batch", "trajs_per_write", "replay_write_mode"),
+    *("traj_format", "auto_register_policy_transforms", "update_at_each_batch", "update_after_each_batch"),
+)
 
 
 class BaseCollector:
@@ -55,7 +70,8 @@ class Collector(BaseCollector):
     """Runs `policy` in an env, and yields new batches `[*B, frames_per_batch / B]` without gradients.
 
     Episodes carry on across batches, and `("collector", "traj_ids")` numbers them. The policy is used, not copied, so
-    it always acts with its current weights.
+    it always acts with its current weights. Only one on another device than `policy_device` is copied there, and then
+    `update_policy_weights_` brings the copy up to date.
 
     Args:
         create_env_fn: an env, or a function that makes one from `create_env_kwargs`.
@@ -67,7 +83,8 @@ class Collector(BaseCollector):
         reset_at_each_iter: start new episodes in every batch.
         set_truncated: mark each batch's last step as truncated and done.
         postproc, split_trajs: applied to each batch; see `split_trajectories`.
-        replay_buffer: write each batch there, and yield None.
+        replay_buffer: `extend` it with each batch, and yield None.
+        pre_collect_hook, post_collect_hook: called before each batch, and with it afterwards.
         use_buffers, return_same_td, compile_policy, cudagraph_policy, no_cuda_sync: they only tune the published
             library's speed, and have no effect.
     """
@@ -95,6 +112,8 @@ class Collector(BaseCollector):
         set_truncated: bool = False,
         replay_buffer: ReplayBuffer | None = None,
         trust_policy: bool | None = None,
+        pre_collect_hook: Callable[[], Any] | None = None,
+        post_collect_hook: Callable[[TensorDictBase], Any] | None = None,
         use_buffers: bool | None = None,
         return_same_td: bool = False,
         compile_policy: Any = None,
@@ -102,10 +121,17 @@ class Collector(BaseCollector):
         no_cuda_sync: bool = False,
         **unsupported: Any,
     ) -> None:
-        refuse(self, **unsupported)
+        _refuse(unsupported)
         if policy is not None and policy_factory is not None:
             raise TypeError("Give either policy or policy_factory.")
-        self.env = _prepared_env(create_env_fn, create_env_kwargs, env_device or device, max_frames_per_traj)
+        if replay_buffer is not None and not isinstance(replay_buffer, ReplayBuffer):
+            raise TypeError(f"replay_buffer must be a ReplayBuffer, got {type(replay_buffer).__name__}.")
+        env_device, self._policy_device, self.storing_device = (
+            as_device(device if given is None else given) for given in (env_device, policy_device, storing_device)
+        )
+        self.env = _prepared_env(create_env_fn, create_env_kwargs, env_device, max_frames_per_traj)
+        if set_truncated:
+            require_truncated(self.env)
         envs, asked = self.env.batch_size.numel(), whole_number("frames_per_batch", frames_per_batch)
         self._steps = -(-asked // envs)
         self.frames_per_batch = self._steps * envs
@@ -115,54 +141,69 @@ class Collector(BaseCollector):
         self.init_random_frames = max(0, whole_number("init_random_frames", init_random_frames or 0, -1))
         self.reset_at_each_iter, self.set_truncated, self.postproc = reset_at_each_iter, set_truncated, postproc
         self.split_trajs, self.track_traj_ids, self.replay_buffer = split_trajs, track_traj_ids, replay_buffer
-        self.exploration_type = None if exploration_type is None else ExplorationType(exploration_type)
-        self.storing_device, self._policy_device = storing_device or device, policy_device or device
+        self.pre_collect_hook, self.post_collect_hook = pre_collect_hook, post_collect_hook
+        self.exploration_type = exploration_type
         self._trust_policy, self.closed, self._frames = bool(trust_policy), False, 0
 
         self._lane: Lane[NativeRollout] = Lane()
+        self._recorder = Steps()
+        self._feed: BufferFeed | None = None
         # The input of the next step is `_current`, unless a lane is `_running`, which then holds it in its arrays.
         self._current: TensorDictBase | None = None
         self._running: NativeRollout | None = None
+        self._batch_size = torch.Size((*self.env.batch_size, self._steps))
+        self._names = [*[None] * self.env.ndim, "time"]
         self._traj_ids = torch.arange(envs, device="cpu").view(self.env.batch_size)
-        self._next_traj_id = envs
+        self._next_traj_id, self._ids_are_used = envs, False
+        # A batch in which no episode ends, as most short ones are, needs only a copy of the ids.
+        self._no_ends = torch.zeros((*self._batch_size, 1), dtype=torch.bool, device="cpu")
+        self._unchanged_ids = self._traj_ids[..., None].expand(self._batch_size)
         self._adopt(policy if policy_factory is None else policy_factory())
 
+    @property
+    def exploration_type(self) -> ExplorationType | None:
+        return self._exploring.type
+
+    @exploration_type.setter
+    def exploration_type(self, kind: ExplorationType | str | None) -> None:
+        self._exploring = set_exploration_type(kind)
+
     def _adopt(self, policy: Callable | None) -> None:
-        acting = as_policy(policy, self.env, self._trust_policy)
-        if acting is not None and self._policy_device is not None:
-            if isinstance(policy, nn.Module):
-                policy.to(self._policy_device)
-            if torch.device(self._policy_device) != (self.env.device or torch.device("cpu")):
-                acting = on_device(acting, self._policy_device, self.env)
-        self.policy, self._acting, self._is_checked = policy, acting, False
+        local = _placed(policy, self._policy_device)
+        acting = as_policy(local, self.env, self._trust_policy)
+        if acting is not None and self._policy_device not in (None, self.env.device or torch.device("cpu")):
+            acting = on_device(acting, self._policy_device, self.env)
+        self.policy, self._source_policy, self._acting, self._is_checked = local, policy, acting, False
         self._other_outputs: TensorDictBase | None = None
-        if isinstance(policy, nn.Module) and any(map(nn.parameter.is_lazy, policy.parameters())):
+        if isinstance(local, nn.Module) and any(map(nn.parameter.is_lazy, local.parameters())):
             self._example_outputs()  # scripts build their optimisers next, and those need the real parameters
 
     def set_policy(self, policy: Callable | None, *, cut_episodes: bool = False) -> None:
-        """Acts with `policy` from the next batch on. With `cut_episodes`, that batch starts new episodes."""
+        """Acts with `policy` from the next batch on. `cut_episodes` also ends the running episodes: see `reset`."""
+        as_policy(policy, self.env, self._trust_policy)  # refuses a bad policy before anything changes
         if cut_episodes:
             self.reset()
         elif self._current is not None or self._running is not None:
-            env_keys = [*self.env.observation_keys, *self.env.state_keys, *self.env.done_keys]
-            self._current = self._input().select(*env_keys, strict=False)
+            self._current = self._input().select(*self._env_keys, strict=False)
         self._adopt(policy)
 
     def _input(self) -> TensorDictBase:
         if self._running is not None:
             self._current, self._running = self._running.current(), None
         if self._current is None:
-            self._current = self.env.reset()
+            with torch.no_grad():
+                self._current = self.env.reset()
+            self._env_keys = [*self._current.keys(True, True, is_leaf=_is_leaf_nontensor), *self.env.state_keys]
         return self._current
 
     def _example_outputs(self) -> TensorDictBase:
         """An example of all that the policy writes besides the action."""
         if self._other_outputs is None:
+            given = self._input().clone()
             with torch.no_grad(), torch.random.fork_rng(devices=[]), set_exploration_type(self.exploration_type):
-                outputs = act(self.env, self._acting, self._input().clone())
+                outputs = merged(given, self._acting(given))  # type: ignore[misc]
                 self.env._contract.check_actions(outputs, thoroughly=True)
-            declared = self.env.fake_tensordict().keys(True, True)
-            self._other_outputs = outputs.exclude(*declared)
+            self._other_outputs = outputs.exclude(*self.env.fake_tensordict().keys(True, True), *self._env_keys)
         return self._other_outputs
 
     def _is_finished(self) -> bool:
@@ -171,18 +212,29 @@ class Collector(BaseCollector):
         return 0 <= self.total_frames <= self._frames
 
     def _next_batch(self) -> TensorDictBase:
+        if self.pre_collect_hook is not None:
+            self.pre_collect_hook()
         if self.reset_at_each_iter:
-            self.reset()
+            self._abandon_episodes()
         warms_up = self._frames < self.init_random_frames and self._acting is not None
-        with torch.no_grad(), set_exploration_type(self.exploration_type):
-            others = self._example_outputs() if warms_up else None
-            batch = self._collect(None if warms_up else self._acting)
+        others = self._example_outputs() if warms_up else None
+        # This is `torch.no_grad()` without its five Python calls, which off-policy training would pay at every frame.
+        tracks_gradients = torch.is_grad_enabled()
+        torch._C._set_grad_enabled(False)
+        try:
+            with self._exploring:
+                batch = self._collect(None if warms_up else self._acting)
+        except BaseException:
+            self.reset()  # steps were lost, so the running episodes cannot go on
+            raise
+        finally:
+            torch._C._set_grad_enabled(tracks_gradients)
         for key, example in () if others is None else others.items(True, True):
             batch.set(key, example.new_zeros(batch.batch_size + example.shape[self.env.ndim :]))
         self._frames += self.frames_per_batch
         if self.track_traj_ids:
-            ids, self._next_traj_id = number_trajectories(self._ends(batch), self._traj_ids, self._next_traj_id)
-            put(batch, "collector", wrap({"traj_ids": ids}, batch.batch_size, batch.device, batch.names))
+            ids = wrap({"traj_ids": self._numbered(batch)}, self._batch_size, batch.device, list(self._names))
+            put(batch, "collector", ids)
         return self._delivered(batch)
 
     def _collect(self, policy: Callable | None) -> TensorDictBase:
@@ -190,50 +242,68 @@ class Collector(BaseCollector):
         if lane is not None and (lane is self._running or lane.load(self._input())):
             self._running = lane
             return lane.run(self._steps, AtDone.RESET)
-        batch, last = run_steps(self.env, policy, self._input(), self._steps, "never", first=not self._is_checked)
+        env, first = self.env, not self._is_checked
+        batch, last = run_steps(env, policy, self._input(), self._recorder, self._steps, "never", first=first)
         self._is_checked = policy is self._acting
-        self._current = self.env.maybe_reset(self.env.step_mdp(last))
+        self._current = env.maybe_reset(env.step_mdp(last))
         return batch
 
-    def _ends(self, batch: TensorDictBase) -> torch.Tensor:
-        done = entries(entries(batch)["next"]).get("done")
-        if done is not None and done.shape[-1] == 1 and done.ndim == batch.ndim + 1:
-            return done
-        flags = [batch.get(as_key(("next", key))).reshape(*batch.batch_size, -1) for _, key in self.env._contract.ends]
-        return torch.cat(flags, -1).any(-1)
+    def _numbered(self, batch: TensorDictBase) -> torch.Tensor:
+        self._ids_are_used = True
+        ends = fetch(fetch(batch, "next"), "done")
+        if ends is not None and ends.is_cpu and torch.equal(ends, self._no_ends):
+            return self._unchanged_ids.clone(memory_format=torch.contiguous_format)
+        if ends is None or ends.shape != self._no_ends.shape:
+            flags = [batch.get(as_key(("next", key))) for _, key in self.env._contract.ends]
+            ends = torch.cat([flag.reshape(*self._batch_size, -1) for flag in flags], -1).any(-1)
+        ids, self._next_traj_id = number_trajectories(ends, self._traj_ids, self._next_traj_id)
+        return ids
 
     def _delivered(self, batch: TensorDictBase) -> TensorDictBase:
         if self.set_truncated:
             truncate_last_step(self.env, batch)
-        if self.storing_device is not None:
+        if self.storing_device is not None and batch.device != self.storing_device:
             batch = batch.to(self.storing_device)
         if self.split_trajs:
             batch = split_trajectories(batch, prefix="collector")
         if self.postproc is not None:
             batch = self.postproc(batch)
+        if self.post_collect_hook is not None:
+            self.post_collect_hook(batch)
         if self.replay_buffer is None:
             return batch
-        flatten = self.replay_buffer.storage.ndim == 1 and not self.split_trajs
-        self.replay_buffer.extend(batch.reshape(-1) if flatten and batch.ndim > 1 else batch)
+        if self._feed is None or self._feed.buffer is not self.replay_buffer:
+            self._feed = BufferFeed(self.replay_buffer)
+        self._feed.write(batch)
         return None
 
     def reset(self) -> None:
-        """Abandons the running episodes: the next batch starts new ones, with new trajectory ids."""
-        if self._frames and (self._current is not None or self._running is not None):
+        """Cuts the running episodes: the next batch starts new ones, with new trajectory ids.
+
+        In `replay_buffer`, the last stored step of each becomes done and truncated, so that no return or slice runs
+        on into the next episode. Batches that were handed out stay as they are.
+        """
+        if self._feed is not None and not self.split_trajs:  # a split batch has one row for each trajectory anyway
+            self._feed.truncate(self._traj_ids.numel(), self._steps, self.env._contract.done_keys)
+        self._abandon_episodes()
+
+    def _abandon_episodes(self) -> None:
+        if self._ids_are_used:
             envs = self._traj_ids.numel()
-            self._traj_ids = torch.arange(envs, device="cpu").view(self.env.batch_size) + self._next_traj_id
+            self._traj_ids.copy_(torch.arange(envs, device="cpu").view(self.env.batch_size) + self._next_traj_id)
             self._next_traj_id += envs
-        self._current = self._running = None
+        self._current, self._running, self._ids_are_used = None, None, False
 
     def set_seed(self, seed: int, static_seed: bool = False) -> int | None:
         """Seeds the env and starts new episodes. Returns the next seed."""
+        next_seed = self.env.set_seed(seed, static_seed=static_seed)
         self.reset()
-        return self.env.set_seed(seed, static_seed=static_seed)
+        return next_seed
 
     def update_policy_weights_(self, policy_or_weights: Any = None) -> None:
-        """Loads a module's, a TensorDict's or a state dict's weights. With none it does nothing: weights are shared."""
-        weights = policy_or_weights
-        if weights is None or weights is self.policy:
+        """Loads a module's, a TensorDict's or a state dict's weights; by default, those of the given policy."""
+        weights = self._source_policy if policy_or_weights is None else policy_or_weights
+        if weights is self.policy:
             return
         if not isinstance(self.policy, nn.Module):
             raise TypeError("Only a policy that is an nn.Module can take weights.")
@@ -241,11 +311,12 @@ class Collector(BaseCollector):
             weights = weights.flatten_keys(".").to_dict()
         self.policy.load_state_dict(weights.state_dict() if isinstance(weights, nn.Module) else weights)
 
-    def shutdown(self, timeout: float | None = None, close_env: bool = True) -> None:
+    def shutdown(self, timeout: float | None = None, close_env: bool = True, raise_on_error: bool = True) -> None:
         """Ends collection. Calling it twice is harmless."""
-        if close_env and not self.closed:
-            self.env.close()
-        self.closed = True
+        was_closed, self.closed = self.closed, True
+        if close_env and not was_closed:
+            with contextlib.suppress(() if raise_on_error else Exception):  # type: ignore[arg-type]
+                self.env.close()
 
     def state_dict(self) -> dict[str, Any]:
         """The counters and the env's module state. Running episodes are not saved: a loaded collector starts anew."""
@@ -254,10 +325,13 @@ class Collector(BaseCollector):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.env.load_state_dict(state["env_state_dict"])
-        self.update_policy_weights_(state.get("policy_state_dict"))
-        self._frames, self._next_traj_id, self._running = state["frames"], state["next_traj_id"], None
-        self._current = wrap({}, self.env.batch_size)  # stands for the saved run's episodes, which `reset` abandons
-        self.reset()
+        if "policy_state_dict" in state:
+            self.update_policy_weights_(state["policy_state_dict"])
+        self._frames, self._next_traj_id = state["frames"], state["next_traj_id"]
+        self._feed, self._ids_are_used = None, self._frames > 0
+        if not self._frames:
+            self._traj_ids.copy_(torch.arange(self._traj_ids.numel(), device="cpu").view(self.env.batch_size))
+        self._abandon_episodes()
 
     def _explain(self) -> Explanation:
         with set_exploration_type(self.exploration_type):
@@ -265,6 +339,25 @@ class Collector(BaseCollector):
 
     def __repr__(self) -> str:
         return f"Collector(frames_per_batch={self.frames_per_batch}, total_frames={self.total_frames})"
+
+
+def _refuse(keywords: Mapping[str, Any]) -> None:
+    for name, value in keywords.items():
+        if name not in _UNSUPPORTED and name not in _UNSUPPORTED_UNLESS_NONE:
+            known = inspect.signature(Collector.__init__).parameters
+            raise TypeError(f"Collector has no keyword {name!r}.{suggestion(name, known)}")
+        if value is not None and value is not _UNSUPPORTED.get(name):
+            raise NotImplementedError(f"Collector does not support {name}={value!r}.")
+
+
+def _placed(policy: Any, device: torch.device | None) -> Any:
+    """`policy`, or a copy of it if it is not on `device`. Moving it would take it from the optimiser's device."""
+    if device is None or not isinstance(policy, nn.Module):
+        return policy
+    device = torch.empty(0, device=device).device  # with its index
+    if all(tensor.device == device for tensor in (*policy.parameters(), *policy.buffers())):
+        return policy
+    return copy.deepcopy(policy).to(device)
 
 
 def _prepared_env(source: Any, kwargs: Mapping[str, Any] | None, device: Any, max_steps: int | None) -> EnvBase:
@@ -276,6 +369,8 @@ def _prepared_env(source: Any, kwargs: Mapping[str, Any] | None, device: Any, ma
     env = env if device is None else env.to(device)
     if max_steps is None or max_steps <= 0:
         return env
-    if any(isinstance(module, StepCounter) for module in env.modules()):
-        raise ValueError("The env has a StepCounter already: set its max_steps instead of max_frames_per_traj.")
+    if any(as_path(key)[-1] == "step_count" for key in env.observation_keys):
+        raise ValueError(
+            "The env has a step_count already: set its StepCounter's max_steps instead of max_frames_per_traj."
+        )
     return TransformedEnv(env, StepCounter(max_steps), auto_unwrap=False)

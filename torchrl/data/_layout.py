@@ -5,13 +5,14 @@ This is the one module that uses tensordict's private constructor and storage, w
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase, unravel_key
 from tensordict.utils import NestedKey
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 Path = tuple[str, ...]
 
@@ -41,7 +42,11 @@ def sibling(key: NestedKey, name: str) -> NestedKey:
 
 def wrap(entries: dict[str, Any], batch_size: torch.Size, device: Any = None, names: Any = None) -> TensorDict:
     """A TensorDict around values that are known to fit it."""
-    return TensorDict._new_unsafe(entries, batch_size, device, names, nested=False)
+    if is_dynamo_compiling() or not (device is None or type(device) is torch.device):
+        return TensorDict._new_unsafe(entries, batch_size, device, names, nested=False)
+    made = object.__new__(TensorDict)
+    made._device, made._tensordict, made._batch_size, made._td_dim_names = device, dict(entries), batch_size, names
+    return made
 
 
 def entries(tensordict: TensorDictBase) -> Mapping[str, Any]:
@@ -49,17 +54,34 @@ def entries(tensordict: TensorDictBase) -> Mapping[str, Any]:
     return tensordict._tensordict if type(tensordict) is TensorDict else dict(tensordict.items())
 
 
+def fetch(tensordict: TensorDictBase, key: NestedKey) -> Any:
+    """`tensordict.get(key, None)`, sooner."""
+    if type(key) is str and type(tensordict) is TensorDict:
+        return tensordict._tensordict.get(key)
+    return tensordict.get(key, None)
+
+
 def put(tensordict: TensorDictBase, key: NestedKey, value: Any) -> None:
     """`tensordict.set`, for a value that is known to fit."""
-    if type(key) is str and type(tensordict) is TensorDict and not tensordict._is_locked and tensordict._device is None:
+    is_open = type(key) is str and type(tensordict) is TensorDict and not tensordict._is_locked
+    if is_open and (tensordict._device is None or tensordict._device == getattr(value, "device", None)):
         tensordict._tensordict[key] = value
     else:
         tensordict.set(key, value)
 
 
+def refill(tensordict: TensorDict, source: TensorDictBase) -> TensorDict:
+    """Replaces all entries with those of `source`, which has the same batch shape."""
+    tensordict._tensordict.clear()
+    for name, value in entries(source).items():
+        put(tensordict, name, value)
+    return tensordict
+
+
 def require(tensordict: TensorDictBase, key: NestedKey, reader: object) -> Any:
     """`tensordict.get(key)`, or an error that says who needs the key and which keys there are."""
-    value = tensordict.get(key, None)
+    is_flat = type(key) is str and type(tensordict) is TensorDict
+    value = tensordict._tensordict.get(key) if is_flat else tensordict.get(key, None)
     if value is None:
         name = reader if isinstance(reader, str) else type(reader).__name__
         raise KeyError(f"{name} needs the key {key!r}, but the data has only {list(tensordict.keys(True, True))}.")
@@ -107,7 +129,7 @@ class Layout:
         if type(tensordict) is not TensorDict or len(values := tensordict._tensordict) != self._size:
             return None
         try:
-            leaves = [values[name] for name in self._names]
+            leaves = list(map(values.__getitem__, self._names))
             for name, child in self._children.items():
                 leaves += child.flatten(values[name])  # type: ignore[arg-type]
         except (KeyError, TypeError):
@@ -116,12 +138,10 @@ class Layout:
 
     def build(self, leaves: Iterable[Any], batch_size: torch.Size, device: Any = None, names: Any = None) -> TensorDict:
         """The inverse of `flatten`."""
-        return self._build(iter(leaves), batch_size, device, names)
-
-    def _build(self, leaves: Iterator[Any], batch_size: torch.Size, device: Any, names: Any) -> TensorDict:
+        leaves = iter(leaves)
         values = dict(zip(self._names, leaves, strict=False))
         for name, child in self._children.items():
-            values[name] = child._build(leaves, batch_size, device, names)
+            values[name] = child.build(leaves, batch_size, device, names)
         if self._extra:
-            batch_size = batch_size + self._extra
-        return wrap(values, batch_size, device, names and [*names, *[None] * len(self._extra)])
+            return wrap(values, batch_size + self._extra, device, names and [*names, *[None] * len(self._extra)])
+        return wrap(values, batch_size, device, names and list(names))

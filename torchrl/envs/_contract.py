@@ -9,7 +9,7 @@ from tensordict import TensorDict, TensorDictBase
 from tensordict.utils import NestedKey
 from torch import Tensor
 
-from torchrl.data._layout import as_path, entries, put, require, sibling, wrap
+from torchrl.data._layout import as_path, entries, fetch, put, require, sibling, wrap
 from torchrl.data.tensor_specs import Binary, Categorical, MultiCategorical, NonTensor, OneHot, Stacked, TensorSpec
 from torchrl.envs._mdp import key_tree, lift
 from torchrl.envs._specs import SpecsOwner
@@ -31,25 +31,29 @@ class Contract:
             ]
 
         self.name = type(env).__name__
+        self._stepper_name, self._done_specs = f"{self.name}.step", env._group("done")
         self.observations, self.rewards, self.flags, self.actions = map(
             leaves, ("observation", "reward", "done", "action")
         )
         flags = {key: shape for key, _, shape in self.flags}
-        self.flag_groups = [
-            (key, sibling(key, "terminated"), sibling(key, "truncated"), sibling(key, "truncated") in flags, shape)
-            for key, shape in flags.items()
-            if as_path(key)[-1] == "done"
-        ]
+        self.done_keys = [key for key in flags if as_path(key)[-1] == "done"]
+        # For each "done": the key of the group that holds it (None at the root), and whether it declares "truncated".
+        self._flag_groups = [(as_path(key)[:-1] or None, sibling(key, "truncated") in flags) for key in self.done_keys]
         self.ends = [(key, sibling(key, "done")) for key in env.reset_keys]
+        self.reward_keys = env.reward_keys
         self._dropped = key_tree(("next", *env.reward_keys))
-        self.actions_checked = False
+        self._declared = key_tree((*env.observation_keys, *env.state_keys, *env.done_keys))
+        self._actions_checked = False
+        # What `_step` and `_reset` last returned, and the casts that it needed. The same form needs no second check.
+        self._accepted: dict[str, tuple[list, list]] = {"_step": ([], []), "_reset": ([], [])}
 
     def step_mdp(self, tensordict: TensorDictBase) -> TensorDictBase:
-        return lift(tensordict, require(tensordict, "next", "step_mdp"), self._dropped, None)
+        """Extras that only "next" holds stay behind, so that all steps have the same keys."""
+        return lift(tensordict, require(tensordict, "next", "step_mdp"), self._dropped, None, self._declared)
 
     def any_done(self, data: TensorDictBase) -> bool:
         for _, key in self.ends:
-            done = data.get(key, None)
+            done = fetch(data, key)
             if done is not None and (done.item() if done.numel() == 1 else done.any()):
                 return True
         return False
@@ -57,23 +61,25 @@ class Contract:
     def check_actions(self, tensordict: TensorDictBase, thoroughly: bool = False) -> None:
         """Checks shapes always, and values on an env's first step or if `thoroughly`."""
         for key, spec, shape in self.actions:
-            action = require(tensordict, key, f"{self.name}.step")
             if shape is None:
+                if isinstance(spec, NonTensor):
+                    require(tensordict, key, self._stepper_name)
                 continue
-            expected = (*tensordict.batch_size, *shape)
+            action, expected = require(tensordict, key, self._stepper_name), (*tensordict.batch_size, *shape)
             if action.shape != expected and _squeezed(action.shape) != _squeezed(expected):
                 raise ValueError(_misfit(key, spec, f"expected shape {list(expected)}, got {list(action.shape)}"))
-            if (thoroughly or not self.actions_checked) and not torch.compiler.is_compiling():
+            if (thoroughly or not self._actions_checked) and not torch.compiler.is_compiling():
                 _check_values(key, spec, action.reshape(expected))
-        self.actions_checked = True
+        self._actions_checked = True
 
-    def conform(self, data: Any, method: str, batch_size: torch.Size | None, copy: bool) -> TensorDictBase:
-        """What `_step` or `_reset` returned, with its flags completed. `copy` protects it from an env that reuses it."""
-        if not isinstance(data, TensorDictBase):
+    def conform(self, data: Any, method: str, batch_size: torch.Size | None) -> TensorDictBase:
+        """A copy of what `_step` or `_reset` returned (the env may reuse it), checked and with its flags completed."""
+        if type(data) is not TensorDict and not isinstance(data, TensorDictBase):
             raise TypeError(f"{self.name}.{method} must return a TensorDict, got {type(data).__name__}.")
-        if method == "_step" and "next" in entries(data):
-            data = data.get("next")
-        data = _cloned(data) if copy else data
+        form: list[Any] = [batch_size]
+        data = _cloned(data, form)
+        if method == "_step" and (after := fetch(data, "next")) is not None:
+            data = after
         if batch_size is not None and data.batch_size != batch_size:
             try:
                 data.batch_size = batch_size
@@ -81,14 +87,29 @@ class Contract:
                 raise ValueError(
                     f"{self.name}.{method} must return batch_size {list(batch_size)}, got {list(data.batch_size)}."
                 ) from None
-        for key, _, shape in self.observations:
-            self._fitted(data, key, shape, method)
-        for key, spec, shape in self.rewards if method == "_step" else ():
-            reward = self._fitted(data, key, shape, method)
-            if shape is not None and (reward.dtype is not spec.dtype or reward.ndim != data.ndim + len(shape)):
-                data.set(key, reward.to(spec.dtype).reshape(*data.batch_size, *shape))
-        self._complete_flags(data, method)
+        accepted, casts = self._accepted[method]
+        if form != accepted:
+            casts = self._checked_casts(data, method)
+            self._accepted[method] = form, casts
+        for key, dtype, shape in casts:
+            put(data, key, fetch(data, key).to(dtype).reshape(shape))
+        self.complete_flags(data, method)
         return data
+
+    def _checked_casts(self, data: TensorDictBase, method: str) -> list[tuple[NestedKey, torch.dtype, tuple[int, ...]]]:
+        """Checks keys and shapes. Returns the rewards and flags that need another dtype or a dimension of size 1."""
+        for key, spec, shape in self.observations:
+            if not isinstance(spec, Stacked):
+                self._fitted(data, key, shape, method)
+        rewards = [(key, spec.dtype, shape) for key, spec, shape in self.rewards if method == "_step"]
+        flags = [(key, torch.bool, shape) for key, _, shape in self.flags if data.get(key, None) is not None]
+        casts = []
+        for key, dtype, shape in rewards + flags:
+            if shape is not None:
+                value, expected = self._fitted(data, key, shape, method), (*data.batch_size, *shape)
+                if value.dtype is not dtype or value.shape != expected:
+                    casts.append((key, dtype, expected))
+        return casts
 
     def _fitted(self, data: TensorDictBase, key: NestedKey, shape: tuple[int, ...] | None, method: str) -> Any:
         value = data.get(key, None)
@@ -96,6 +117,8 @@ class Contract:
             raise KeyError(f"{self.name}.{method} must return {key!r}, but gave only {list(data.keys(True, True))}.")
         if shape is not None:
             expected = (*data.batch_size, *shape)
+            if not isinstance(value, Tensor):
+                raise TypeError(f"{self.name}.{method} must return {key!r} as a tensor, got {type(value).__name__}.")
             if value.shape != expected and _squeezed(value.shape) != _squeezed(expected) and -1 not in shape:
                 raise ValueError(
                     f"{self.name}.{method} returned {key!r} with shape {list(value.shape)}, but its spec "
@@ -103,41 +126,49 @@ class Contract:
                 )
         return value
 
-    def _flag(self, data: TensorDictBase, key: NestedKey, shape: Any, method: str) -> Tensor | None:
-        flag = data.get(key, None)
-        if flag is None or (flag.dtype is torch.bool and flag.shape == (*data.batch_size, *shape)):
-            return flag
-        return self._fitted(data, key, shape, method).bool().reshape(*data.batch_size, *shape)
-
-    def _complete_flags(self, data: TensorDictBase, method: str) -> None:
-        for done_key, terminated_key, truncated_key, declares_truncated, shape in self.flag_groups:
-            done = self._flag(data, done_key, shape, method)
-            terminated = self._flag(data, terminated_key, shape, method)
-            truncated = self._flag(data, truncated_key, shape, method)
+    def complete_flags(self, data: TensorDictBase, method: str) -> None:
+        """Derives the flags that are missing from those that are there, and makes "done" cover the other two."""
+        for position, (group, declares_truncated) in enumerate(self._flag_groups):
+            node = data if group is None else data.get(group, None)
+            values = {} if node is None else entries(node) if type(node) is TensorDict else node
+            done, terminated, truncated = values.get("done"), values.get("terminated"), values.get("truncated")
             if done is None and terminated is None:
+                key = self.done_keys[position]
                 if method == "_step" and truncated is None:
-                    raise KeyError(f"{self.name}._step must return {done_key!r} or {terminated_key!r}.")
-                device = next((spec.device for _, spec, _ in self.flags), None)
-                terminated = torch.zeros((*data.batch_size, *shape), dtype=torch.bool, device=device)
+                    raise KeyError(f"{self.name}._step must return {key!r} or {sibling(key, 'terminated')!r}.")
+                leading = data.batch_size[: data.ndim - self._done_specs.ndim]
+                if node is None:
+                    node = self._done_specs[group].empty().zero(leading)
+                    node = data.set(group, node).get(group)
+                terminated = self._done_specs[key].zero(leading).bool()
+                put(node, "terminated", terminated)
             if terminated is None:
-                terminated = done.clone() if truncated is None else done & ~truncated  # type: ignore[union-attr, operator]
+                terminated = done.clone() if truncated is None else done & ~truncated  # type: ignore[union-attr]
+                put(node, "terminated", terminated)
             else:
                 done = terminated.clone() if done is None else done | terminated
+                put(node, "done", done)
             if truncated is not None:
-                done = done | truncated  # type: ignore[operator]
+                put(node, "done", done | truncated)
             elif declares_truncated:
-                truncated = done & ~terminated  # type: ignore[operator]
-            put(data, done_key, done)
-            put(data, terminated_key, terminated)
-            if truncated is not None:
-                put(data, truncated_key, truncated)
+                put(node, "truncated", done & ~terminated)
 
 
-def _cloned(data: TensorDictBase) -> TensorDictBase:
+def _cloned(data: TensorDictBase, form: list[Any]) -> TensorDictBase:
+    """A copy of `data`. Its keys, shapes and dtypes are added to `form`."""
     if type(data) is not TensorDict:
+        form.append(object())  # equal to nothing, so that such data is always checked
         return data.clone()
-    values = {name: v.clone() if isinstance(v, Tensor) else _cloned(v) for name, v in entries(data).items()}
-    return wrap(values, data.batch_size, data.device)
+    values, batch_size = {}, data.batch_size
+    for name, value in entries(data).items():
+        if isinstance(value, Tensor):
+            values[name] = value.clone()
+            form += name, value.shape, value.dtype
+        else:
+            form.append(name)
+            values[name] = _cloned(value, form)
+    form.append(batch_size)
+    return wrap(values, batch_size, data.device)
 
 
 def _misfit(key: NestedKey, spec: TensorSpec, problem: str) -> str:

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from tensordict import TensorDictBase
+from tensordict.base import _is_leaf_nontensor
 from tensordict.utils import NestedKey
 from torch import Tensor
 
-from torchrl.data._layout import Layout, as_key, as_path
+from torchrl.data._layout import Layout, as_key, as_path, fetch
 from torchrl.data._pipeline import Pipeline
 from torchrl.modules._native_policy import bind_policy
 from torchrl.modules.exploration_type import exploration_type
@@ -20,7 +21,7 @@ from torchrl.ops.stepping import AtDone, Loop
 if TYPE_CHECKING:
     from torchrl.envs.common import EnvBase
 
-_FIRST_CHUNK = 256
+FIRST_CHUNK = 256
 
 
 def checked_pipeline(env: EnvBase, guard: Guard) -> Pipeline:
@@ -44,10 +45,12 @@ def _in_layout(arrays: Mapping[NestedKey, Tensor]) -> tuple[Layout, list[Tensor]
 
 
 def _load(arrays: Iterable[tuple[NestedKey, Tensor]], tensordict: TensorDictBase) -> bool:
-    """Copies values into the arrays. False if one is missing, has another shape or needs a gradient."""
+    """Copies values into the arrays. False if one is missing, does not fit as it is, or needs a gradient."""
     for key, array in arrays:
-        value = tensordict.get(key, None)
+        value = fetch(tensordict, key)
         if not isinstance(value, Tensor) or value.shape != array.shape:
+            return False
+        if value.dtype is not array.dtype and torch.promote_types(value.dtype, array.dtype) is not array.dtype:
             return False
         if value.requires_grad:
             # A simulator passes no gradient from an action, but a running sum would pass one on.
@@ -68,11 +71,11 @@ class Stepper:
         self._loaded = [*pipeline.inputs.items(), *pipeline.carried.items()]
         self._layout, outputs = _in_layout(pipeline.outputs)
         self._loop = Loop(env.batch_size, None, pipeline.stages, [], outputs, pipeline.outputs["done"])
-        self._batch_size, self._device, self._is_batched = env.batch_size, env.device, env.ndim > 0
+        self._batch_size, self._device = env.batch_size, env.device
 
     def step(self, tensordict: TensorDictBase) -> TensorDictBase | None:
         """The "next" entry, or None if `tensordict` needs the general lane."""
-        if (self._is_batched and tensordict.get("_step", None) is not None) or not _load(self._loaded, tensordict):
+        if not _load(self._loaded, tensordict):
             return None
         return self._layout.build(self._loop.step(), self._batch_size, self._device)
 
@@ -105,7 +108,8 @@ class NativeRollout:
         """Starts from `tensordict`. False if it, or autograd, needs the general lane."""
         if torch.is_grad_enabled() and any(parameter.requires_grad for parameter in self._policy.parameters):
             return False
-        return self._known_keys.issuperset(tensordict.keys(True, True)) and _load(self._current.items(), tensordict)
+        keys = tensordict.keys(True, True, is_leaf=_is_leaf_nontensor)
+        return self._known_keys.issuperset(keys) and _load(self._current.items(), tensordict)
 
     def current(self) -> TensorDictBase:
         """The inverse of `load`."""
@@ -113,7 +117,7 @@ class NativeRollout:
         return layout.build([array.clone() for array in arrays], self._batch_size, self._device)
 
     def _batch(self, leaves: list[Tensor], steps: int) -> TensorDictBase:
-        ordered = [leaves[position] for position in self._order]
+        ordered = map(leaves.__getitem__, self._order)
         return self._layout.build(ordered, torch.Size((*self._batch_size, steps)), self._device, self._names)
 
     def run(self, steps: int, at_done: int) -> TensorDictBase:
@@ -121,7 +125,7 @@ class NativeRollout:
 
     def run_until_done(self, max_steps: int) -> TensorDictBase:
         """Grows in chunks, so that a generous `max_steps` costs nothing."""
-        chunks, made, size, time = [], 0, _FIRST_CHUNK, len(self._batch_size)
+        chunks, made, size, time = [], 0, FIRST_CHUNK, len(self._batch_size)
         while made < max_steps and not (made and self._done.any()):
             size = min(size, max_steps - made)
             leaves, steps = self._loop.run(size, self._policy.draw_noise(size), AtDone.STOP)

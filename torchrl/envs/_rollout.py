@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -11,8 +12,9 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModule
 from torch import nn
 
-from torchrl.data._layout import as_key, require, sibling
+from torchrl.data._layout import as_key, sibling
 from torchrl.envs._in_place import native_rollout
+from torchrl.envs._random_actions import random_policy
 from torchrl.envs._steps import Steps
 from torchrl.ops.stepping import AtDone
 
@@ -53,8 +55,8 @@ def on_device(policy: Policy, device: Any, env: EnvBase) -> Policy:
     return moved
 
 
-def act(env: EnvBase, policy: Policy | None, tensordict: TensorDictBase) -> TensorDictBase:
-    result = env.rand_action(tensordict) if policy is None else policy(tensordict)
+def merged(tensordict: TensorDictBase, result: Any) -> TensorDictBase:
+    """A policy's input, with what the policy returned."""
     if result is tensordict or result is None:
         return tensordict
     if not isinstance(result, TensorDictBase):
@@ -85,36 +87,43 @@ def rollout(
     policy = as_policy(policy, env, trust)
     if policy is not None and parameter is not None:
         policy = on_device(policy, parameter.device, env)
-    return run_steps(env, policy, start, max_steps, stop, callback)[0]
+    return run_steps(env, policy, start, Steps(), max_steps, stop, callback)[0]
 
 
 def run_steps(
     env: EnvBase,
     policy: Policy | None,
     tensordict: TensorDictBase,
+    steps: Steps,
     max_steps: int,
     stop: str,
     callback: Callable | None = None,
     first: bool = True,
 ) -> tuple[TensorDictBase, TensorDictBase]:
-    """The general lane: the batch, and its last step. The actions of a `first` run are checked thoroughly."""
-    steps = Steps(max_steps, may_stop_early=stop != "never")
-    for index in range(max_steps):
-        tensordict = act(env, policy, tensordict)
-        if first and index == 0:
+    """The general lane: the batch, and its last step. A policy's `first` actions are checked thoroughly."""
+    steps.start(max_steps, may_stop_early=stop != "never")
+    first = first and policy is not None
+    act = random_policy(env, max_steps, stop != "never") if policy is None else policy
+    step = functools.partial(_step_unfinished, env) if stop == "all" else env.step
+    step_mdp, any_done, record = env.step_mdp, env.any_done, steps.append
+    for left in reversed(range(max_steps)):
+        if (result := act(tensordict)) is not tensordict:
+            merged(tensordict, result)
+        if first:
             env._contract.check_actions(tensordict, thoroughly=True)
-        stepped = _step_unfinished(env, tensordict) if stop == "all" else env.step(tensordict)
-        steps.append(stepped)
-        if index == max_steps - 1:
+            first = False
+        stepped = step(tensordict)
+        record(stepped)
+        if not left:
             break
-        tensordict = env.step_mdp(stepped)
-        if env.any_done(tensordict):
-            if stop == "any" or (stop == "all" and _finished(env, tensordict).all()):
-                break
+        tensordict = step_mdp(stepped)
+        if any_done(tensordict):
             if stop == "never":
                 tensordict = env.maybe_reset(tensordict)
+            elif stop == "any" or _finished(env, tensordict).all():
+                break
         if callback is not None:
-            callback(env, tensordict)
+            callback(env, stepped if stop == "never" else tensordict)
     return steps.batch(), stepped
 
 
@@ -130,19 +139,22 @@ def _step_unfinished(env: EnvBase, tensordict: TensorDictBase) -> TensorDictBase
         return env.step(tensordict)
     # Envs that can skip a member read "_step"; the others step on, and their result is replaced.
     stepped = env.step(tensordict.set("_step", ~finished)).exclude("_step")
-    after = stepped.get("next")
-    for key, value in list(after.items(True, True)):
-        before = torch.zeros_like(value) if key in env.reward_keys else stepped.get(key, value)
-        after.set(key, before.where(finished.reshape(*finished.shape, *[1] * (value.ndim - finished.ndim)), value))
+    for key in env.done_keys:  # flags at the root stay False, as in every rollout
+        stepped.set(key, torch.zeros_like(stepped.get(key)))
     return stepped
 
 
+def require_truncated(env: EnvBase) -> None:
+    """Raises unless the env has the flags that `truncate_last_step` sets."""
+    if any(sibling(key, "truncated") not in env.done_keys for key in env._contract.done_keys):
+        raise RuntimeError('set_truncated=True needs an env with a "truncated" flag: call env.add_truncated_keys().')
+
+
 def truncate_last_step(env: EnvBase, batch: TensorDictBase) -> None:
-    """Marks the last step as done and, where it did not terminate, as truncated."""
+    """Marks the last step as truncated and done."""
     last = (*[slice(None)] * (batch.ndim - 1), -1)
-    for done, *_ in env._contract.flag_groups:
-        keys = [as_key(("next", sibling(done, name))) for name in ("done", "terminated", "truncated")]
-        ended, terminated, truncated = (require(batch, key, "set_truncated=True").clone() for key in keys)
-        truncated[last] |= ~terminated[last]
-        ended[last] = True
-        batch.set(keys[0], ended).set(keys[2], truncated)
+    for done in env._contract.done_keys:
+        for key in (as_key(("next", sibling(done, name))) for name in ("done", "truncated")):
+            flag = batch.get(key).clone()
+            flag[last] = True
+            batch.set(key, flag)

@@ -107,6 +107,12 @@ class SpecsOwner(nn.Module):
     def ndim(self) -> int:
         return len(self.batch_size)
 
+    batch_dims = ndim
+
+    def numel(self) -> int:
+        """The number of envs in the batch."""
+        return self.batch_size.numel()
+
     def empty_cache(self) -> None:
         """Forgets all that was worked out from the specs."""
         self._cache = _Cache()

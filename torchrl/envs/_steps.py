@@ -7,12 +7,13 @@ from tensordict import TensorDictBase, maybe_dense_stack
 from torch import Tensor
 
 from torchrl.data._layout import Layout
-from torchrl.ops import RowTable
+from torchrl.ops.recording import StepWriter
 
 _FIRST_CHUNK = 32
 
 
-def with_time_name(batch: TensorDictBase) -> TensorDictBase:
+def _stacked_in_time(steps: list[TensorDictBase]) -> TensorDictBase:
+    batch = maybe_dense_stack(steps, steps[0].ndim)
     batch.names = [*batch.names[:-1], "time"]
     return batch
 
@@ -21,49 +22,56 @@ class Steps:
     """Copies each step into tensors that are allocated once, or in growing chunks if the rollout may stop early.
 
     Steps that carry gradients or text, or that change their keys or shapes, are kept apart and stacked at the end.
+    One object serves batch after batch, so that it works out their layout once.
     """
 
-    def __init__(self, max_steps: int, may_stop_early: bool) -> None:
+    _writer: StepWriter
+
+    def __init__(self) -> None:
+        self._layout: Layout | None = None
+
+    def start(self, max_steps: int, may_stop_early: bool) -> None:
         self._left, self._next_size = max_steps, _FIRST_CHUNK if may_stop_early else max_steps
         self._chunks: list[list[Tensor]] = []
         self._used = self._size = 0
-        self._layout: Layout | None = None
         self._apart: list[TensorDictBase] = []
 
     def append(self, step: TensorDictBase) -> None:
-        if self._apart or not self._write(step):
-            self._apart.append(step.clone())
+        if not self._apart:
+            leaves = self._layout and self._layout.flatten(step)
+            if not self._chunks and not (leaves and step.batch_size == self._batch_size):
+                leaves = self._adopt(step)
+            if leaves:
+                if self._used == self._size:
+                    self._allocate()
+                if self._writer.write(self._used, leaves):
+                    self._used += 1
+                    return
+        self._apart.append(step.clone())
 
-    def _write(self, step: TensorDictBase) -> bool:
-        if not self._chunks:
-            self._layout, self._batch_size, self._device = Layout.of(step), step.batch_size, step.device
+    def _adopt(self, step: TensorDictBase) -> list[Tensor] | None:
+        self._layout, self._device = Layout.of(step), step.device
+        self._batch_size: torch.Size = step.batch_size
+        self._names = [*step.names, "time"]
         leaves = self._layout and self._layout.flatten(step)
-        if not leaves or (torch.is_grad_enabled() and any(getattr(leaf, "requires_grad", True) for leaf in leaves)):
-            return False
-        if self._chunks and not self._table.fits(leaves, self._batch_size):
-            return False
-        if self._used == self._size:
-            self._allocate(leaves)
-        self._table.write(self._used, leaves, self._batch_size, step=self._size)
-        self._used += 1
-        return True
+        if leaves:
+            self._writer = StepWriter(leaves, self._batch_size)
+        return leaves
 
-    def _allocate(self, leaves: list[Tensor]) -> None:
-        self._size, self._used, time = min(self._next_size, self._left), 0, len(self._batch_size)
+    def _allocate(self) -> None:
+        self._size, self._used = min(self._next_size, self._left), 0
         self._left, self._next_size = self._left - self._size, 2 * self._size
-        chunk = [leaf.new_empty((*self._batch_size, self._size, *leaf.shape[time:])) for leaf in leaves]
-        self._chunks.append(chunk)
-        self._table: RowTable = RowTable([tensor.flatten(0, time) for tensor in chunk])
+        self._chunks.append(self._writer.allocate(self._size))
 
     def batch(self) -> TensorDictBase:
-        if self._layout is None or not self._chunks:
-            return with_time_name(maybe_dense_stack(self._apart, self._apart[0].ndim))
-        time = len(self._batch_size)
+        layout, time = self._layout, len(self._batch_size)
+        if self._apart:
+            self._layout = None  # the next batch may differ from this one
+        if layout is None or (len(self._chunks) == 1 and not self._used):
+            return _stacked_in_time(self._apart)
         leaves = self._chunks[0]
         if len(self._chunks) > 1 or self._used < self._size:
             last = [tensor.narrow(time, 0, self._used) for tensor in self._chunks[-1]]
             leaves = [torch.cat(parts, time) for parts in zip(*self._chunks[:-1], last, strict=True)]
-        written = self._layout.build(leaves, leaves[0].shape[: time + 1], self._device, [*[None] * time, "time"])
-        if not self._apart:
-            return written
-        return with_time_name(maybe_dense_stack([*written.unbind(time), *self._apart], time))
+        written = layout.build(leaves, leaves[0].shape[: time + 1], self._device, self._names)
+        return _stacked_in_time([*written.unbind(time), *self._apart]) if self._apart else written

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from tensordict import TensorDictBase, maybe_dense_stack
 from torch import nn
 
 from torchrl._checks import whole_number
-from torchrl.data._layout import Layout
+from torchrl.data._layout import Layout, fetch
 from torchrl.data._pipeline import Pipeline
 from torchrl.envs._in_place import checked_pipeline
 from torchrl.envs._specs import INPUTS, OUTPUTS
@@ -65,7 +65,7 @@ class SerialEnv(EnvBase):
             make if isinstance(make, EnvBase) else make(**kwargs) for make, kwargs in zip(makers, keywords, strict=True)
         ]
         if not all(isinstance(env, EnvBase) for env in envs):
-            raise TypeError(f"create_env_fn must return an EnvBase, got {type(envs[0]).__name__}.")
+            raise TypeError(f"create_env_fn must return an EnvBase, got {[type(env).__name__ for env in envs]}.")
         if len({id(_innermost(env)) for env in envs}) != count:
             raise ValueError("create_env_fn must make a new env each time, but it returned the same one.")
         if len({env.batch_size for env in envs}) != 1:
@@ -94,7 +94,7 @@ class SerialEnv(EnvBase):
 
     def _members(self, tensordict: TensorDictBase, mask_keys: list[Any]) -> list[tuple[EnvBase, TensorDictBase, bool]]:
         """Each env with its part of `tensordict`, and whether a mask selects it."""
-        masks = [mask for key in mask_keys if (mask := tensordict.get(key, None)) is not None]
+        masks = [mask for key in mask_keys if (mask := fetch(tensordict, key)) is not None]
         chosen = [True] * self.num_workers
         if masks:
             chosen = torch.cat([mask.reshape(self.num_workers, -1) for mask in masks], 1).any(1).tolist()
@@ -107,11 +107,17 @@ class SerialEnv(EnvBase):
     @staticmethod
     def _filled(results: list[TensorDictBase | None], envs: Any, groups: Sequence[str]) -> TensorDictBase:
         """Stacks the results, with zeros for the envs that were left alone."""
+        extras = None
+        for env, result in zip(envs, results, strict=True):
+            if result is not None and extras is None and any(other is None for other in results):
+                extras = result.exclude(*(name for group in groups for name in env._group(group)))
         for position, env in enumerate(envs):
             if results[position] is None:
                 results[position] = zeros = env._group(groups[0]).zero()
                 for group in groups[1:]:
                     zeros.update(env._group(group).zero())
+                if extras is not None:
+                    zeros.update(extras.apply(torch.zeros_like, filter_empty=False))
         return _stacked(results)
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -126,6 +132,10 @@ class SerialEnv(EnvBase):
         members = self._members(tensordict, self.reset_keys)
         results = [env._checked_reset(part, **kwargs) if chosen else None for env, part, chosen in members]
         return self._filled(results, self._envs, ("observation", "done"))
+
+    def add_truncated_keys(self) -> Self:
+        self.full_done_spec = torch.stack([env.add_truncated_keys().full_done_spec for env in self._envs])
+        return self
 
     def _seed_envs(self, seed: int | None, static_seed: bool) -> int | None:
         for env in self._envs:

@@ -10,13 +10,14 @@ from tensordict import TensorDict, TensorDictBase
 
 from torchrl._checks import refuse, whole_number
 from torchrl._utils import seed_generator
-from torchrl.data._layout import as_path, entries, put, wrap
+from torchrl.data._layout import as_path, fetch, put, refill, sibling, wrap
 from torchrl.data._pipeline import Pipeline
 from torchrl.data.tensor_specs.base import Shape
 from torchrl.envs import _rollout
 from torchrl.envs._contract import Contract
 from torchrl.envs._in_place import NativeRollout, Stepper, explain_stepping
 from torchrl.envs._mdp import key_tree, lift
+from torchrl.envs._partial import keep_others, keep_skipped
 from torchrl.envs._spec_check import check_env_specs
 from torchrl.envs._specs import SpecsOwner
 from torchrl.ops.lanes import Explanation, Guard, Lane, Unsupported
@@ -44,6 +45,11 @@ class EnvBase(SpecsOwner):
     is_closed = False
     # Whether `_step` and `_reset` return complete, new data that needs no check and no copy.
     _returns_fresh_data = False
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "_returns_fresh_data" not in vars(cls) and vars(cls).keys() & {"_step", "_reset"}:
+            cls._returns_fresh_data = False
 
     def __init__(
         self,
@@ -79,10 +85,10 @@ class EnvBase(SpecsOwner):
 
     @property
     def _contract(self) -> Contract:
-        return self._cached("contract", lambda: Contract(self))
+        return self._cache.values.get("contract") or self._cached("contract", lambda: Contract(self))
 
     def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
-        """Seeds the env and torch's generator. Returns the seed for a next env, which with `static_seed` is the same."""
+        """Seeds the env and torch's generator. Returns the seed for a next env: with `static_seed`, the same."""
         if seed is not None:
             torch.manual_seed(seed := whole_number("seed", seed, 0))
         return self._seed_envs(seed, static_seed)
@@ -94,7 +100,7 @@ class EnvBase(SpecsOwner):
     def _check_input(self, tensordict: TensorDictBase, method: str) -> None:
         if self.is_closed:
             raise RuntimeError(f"This {type(self).__name__} has been closed.")
-        if not isinstance(tensordict, TensorDictBase):
+        if type(tensordict) is not TensorDict and not isinstance(tensordict, TensorDictBase):
             raise TypeError(f"{method} takes a TensorDict, got {type(tensordict).__name__}.")
         if self.batch_locked and tensordict.batch_size != self._batch_size:
             raise ValueError(
@@ -103,7 +109,7 @@ class EnvBase(SpecsOwner):
 
     def _finished(self, data: Any, method: str, batch_size: torch.Size | None) -> TensorDictBase:
         if not self._returns_fresh_data:
-            data = self._contract.conform(data, method, batch_size, copy=True)
+            data = self._contract.conform(data, method, batch_size)
         if self.run_type_checks:
             for key, spec, shape in self._contract.observations:
                 if shape is not None and data.get(key).dtype != spec.dtype:
@@ -122,39 +128,67 @@ class EnvBase(SpecsOwner):
         return self._finished(self._reset(tensordict, **kwargs), "_reset", batch_size)
 
     def step(self, tensordict: TensorDictBase) -> TensorDictBase:
-        """Applies the action in `tensordict`, writes the outcome under "next", and returns `tensordict`."""
+        """Applies the action in `tensordict`, writes the outcome under "next", and returns `tensordict`.
+
+        If `tensordict` holds a bool "_step" of the batch shape, the envs that it leaves out keep their values.
+        """
         self._check_input(tensordict, "step")
         self._contract.check_actions(tensordict)
-        stepper = self._step_lane.get(lambda guard: Stepper(self, guard)) if self._returns_fresh_data else None
-        after = None if stepper is None else stepper.step(tensordict)
+        chosen, after = fetch(tensordict, "_step"), None
+        if self._returns_fresh_data and chosen is None:
+            stepper = self._step_lane.get(self._stepper)
+            after = stepper and stepper.step(tensordict)
         if after is None:
             after = self._checked_step(tensordict)
-        written_by_policy = entries(tensordict).get("next")
-        put(tensordict, "next", after if written_by_policy is None else lift(written_by_policy, after, {}, None))
+        if chosen is not None:
+            keep_skipped(after, tensordict, chosen, self.reward_keys)
+        written_by_policy = fetch(tensordict, "next")
+        put(tensordict, "next", after if written_by_policy is None else lift(written_by_policy, after))
         return tensordict
+
+    def _stepper(self, guard: Guard) -> Stepper:
+        return Stepper(self, guard)
 
     def reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
         """Starts new episodes, and returns their first observations.
 
         If `tensordict` holds a bool "_reset" of the shape of "done", only the envs that it marks restart, and the
-        others keep the values in `tensordict`. Further entries of `tensordict` are passed on.
+        others keep the values in `tensordict`. Further entries of `tensordict` are passed on. It is updated and
+        returned, unless it is locked or records a step (has "next" or a reward): then it stays as it is.
         """
         self._check_input(wrap({}, self._batch_size) if tensordict is None else tensordict, "reset")
-        requests = {} if tensordict is None else self._reset_requests(tensordict)
-        if requests and not any(mask.any() for mask in requests.values()):
-            return tensordict.exclude(*requests)  # type: ignore[union-attr]
-        given = None if tensordict is None else lift(tensordict, None, {}, None).update(requests)
+        if tensordict is None:
+            return self._not_done(self._checked_reset(None, **kwargs), {})
+        requests = self._reset_requests(tensordict)
+        fresh = None
+        if not requests or any(mask.any() for mask in requests.values()):
+            fresh = self._restarted(tensordict, requests, kwargs)
+            if fresh.batch_size != tensordict.batch_size:
+                return fresh
+        outcomes = ("next", *self._contract.reward_keys)
+        result = lift(tensordict, fresh, key_tree((*outcomes, *requests)))
+        if type(tensordict) is not TensorDict or tensordict.is_locked:
+            return result
+        if any(fetch(tensordict, key) is not None for key in outcomes):
+            return result
+        return refill(tensordict, result)
+
+    def _restarted(self, tensordict: TensorDictBase, requests: dict[Any, torch.Tensor], kwargs: Any) -> TensorDictBase:
+        given = lift(tensordict, None)
+        for key, mask in requests.items():
+            put(given, key, mask)
         fresh = self._checked_reset(given, **kwargs)
-        if tensordict is not None:
-            is_partial = requests and (
-                len(requests) < len(self.reset_keys) or not all(m.all() for m in requests.values())
-            )
-            for key in self.reset_keys if is_partial else ():
-                _keep_others(fresh, tensordict, as_path(key)[:-1], requests.get(key))
-            kept = tensordict if tensordict.batch_size == fresh.batch_size else None
-            fresh = lift(kept, fresh, key_tree(("next", *self.reset_keys)), None)
+        ends = self._contract.ends
+        if requests and (len(requests) < len(ends) or not all(mask.all() for mask in requests.values())):
+            for key, _ in ends:
+                group = as_path(key)[:-1]
+                parts = (fresh.get(group), tensordict.get(group, None)) if group else (fresh, tensordict)
+                keep_others(*parts, requests.get(key))
+        return self._not_done(lift(None, fresh, key_tree(("next", *(key for key, _ in ends)))), requests)
+
+    def _not_done(self, fresh: TensorDictBase, requests: dict[Any, torch.Tensor]) -> TensorDictBase:
         for key, done in () if self._allow_done_after_reset else self._contract.ends:
-            if (fresh.get(done) & requests.get(key, not requests)).any():
+            if (fetch(fresh, done) & requests.get(key, not requests)).any():
                 raise RuntimeError(
                     f"{type(self).__name__} is done right after a reset. If that is meant, pass "
                     "allow_done_after_reset=True."
@@ -164,7 +198,7 @@ class EnvBase(SpecsOwner):
     def _reset_requests(self, tensordict: TensorDictBase) -> dict[Any, torch.Tensor]:
         requests = {}
         for key, done in self._contract.ends:
-            if (mask := tensordict.get(key, None)) is not None:
+            if (mask := fetch(tensordict, key)) is not None:
                 shape = tensordict.batch_size + self.full_done_spec[done].shape[self.ndim :]
                 if mask.dtype is not torch.bool or mask.shape not in (shape, shape[:-1]):
                     raise ValueError(
@@ -186,9 +220,10 @@ class EnvBase(SpecsOwner):
         contract = self._contract
         if not contract.any_done(tensordict):
             return tensordict
-        return self.reset(
-            lift(tensordict, None, {}, None).update({key: tensordict.get(done) for key, done in contract.ends})
-        )
+        request = lift(tensordict, None)
+        for key, done in contract.ends:
+            put(request, key, fetch(tensordict, done))
+        return self.reset(request)
 
     def step_and_maybe_reset(self, tensordict: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
         """The stepped data, and the next step's input, in which the envs that ended have been reset."""
@@ -206,6 +241,10 @@ class EnvBase(SpecsOwner):
             else:
                 tensordict.update({name: action})
         return tensordict
+
+    def _samples_specs(self) -> bool:
+        """Whether `rand_action` does nothing but sample the action spec."""
+        return getattr(self.rand_action, "__func__", None) is EnvBase.rand_action
 
     def rand_step(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
         """A step with random actions. Without `tensordict`, the state that transforms carry starts from zero."""
@@ -231,7 +270,8 @@ class EnvBase(SpecsOwner):
 
         Args:
             policy: a module or function of TensorDicts, or a plain module of the observation. None acts at random.
-            callback: called with the env and the next step's input, after each step but the last.
+            callback: called after each step but the last, with the env and the next step's input (with
+                `break_when_any_done=False`, the step just made).
             auto_reset: reset first, passing `tensordict` on. Otherwise start from `tensordict`.
             auto_cast_to_device: move the data to the policy's device and back.
             break_when_any_done: stop when an env ends (the default). If False, reset it and go on.
@@ -246,13 +286,13 @@ class EnvBase(SpecsOwner):
             raise ValueError("With auto_reset=False, pass the `tensordict` to start from.")
         stop = "all" if break_when_all_done else "never" if break_when_any_done is False else "any"
         max_steps = whole_number("max_steps", max_steps)
-        start = (
-            self.reset(tensordict)
-            if auto_reset
-            else self.maybe_reset(lift(tensordict, None, key_tree(("next",)), None))
-        )
-        options = {"callback": callback, "cast": auto_cast_to_device, "trust": trust_policy}
-        batch = _rollout.rollout(self, policy, start, max_steps, stop, **options)
+        if set_truncated:
+            _rollout.require_truncated(self)
+        if tensordict is not None:
+            self._check_input(tensordict, "rollout")
+            tensordict = lift(tensordict, None, key_tree(("next",)))
+        start = self.reset(tensordict) if auto_reset else self.maybe_reset(tensordict)
+        batch = _rollout.rollout(self, policy, start, max_steps, stop, callback, auto_cast_to_device, trust_policy)
         if return_contiguous and type(batch) is not TensorDict:
             raise RuntimeError("The steps of this rollout differ in keys or shapes: pass return_contiguous=False.")
         if set_truncated:
@@ -265,6 +305,14 @@ class EnvBase(SpecsOwner):
         fake.update(self.observation_spec.zero()).update(self.full_done_spec.zero())
         after = self.observation_spec.zero().update(self.full_reward_spec.zero()).update(self.full_done_spec.zero())
         return fake.set("next", after)
+
+    def add_truncated_keys(self) -> Self:
+        """Declares a "truncated" flag beside each "done"."""
+        specs = self.full_done_spec.clone()
+        for key in self._contract.done_keys:
+            specs[sibling(key, "truncated")] = specs[key].clone()
+        self.full_done_spec = specs
+        return self
 
     def check_env_specs(self, *args: Any, **kwargs: Any) -> None:
         check_env_specs(self, *args, **kwargs)
@@ -294,25 +342,3 @@ class EnvBase(SpecsOwner):
 
     def extra_repr(self) -> str:
         return f"batch_size={list(self.batch_size)}, device={self.device}"
-
-
-def _keep_others(fresh: TensorDictBase, old: TensorDictBase, group: tuple[str, ...], mask: torch.Tensor | None) -> None:
-    """Puts back the old values of the envs that a partial reset leaves alone, under `group`."""
-    if group:
-        fresh, old = fresh.get(group), old.get(group, None)
-    for name, value in list(fresh.items()) if old is not None else ():
-        previous = old.get(name, None)
-        if previous is None:
-            continue
-        if mask is None:
-            fresh.set(name, previous)
-        elif isinstance(value, torch.Tensor):
-            rows = mask.squeeze(-1)
-            fresh.set(name, value.where(rows.reshape(*rows.shape, *[1] * (value.ndim - rows.ndim)), previous))
-        elif getattr(value, "_is_non_tensor", False):
-            rows = mask.reshape(-1).tolist()
-            new, kept = (part.reshape(len(rows), -1).unbind(0) for part in (value, previous))
-            chosen = [n if restarts else k for restarts, n, k in zip(rows, new, kept, strict=True)]
-            fresh.set(name, torch.stack(chosen).reshape(value.shape))
-        else:
-            _keep_others(value, previous, (), mask)

@@ -11,6 +11,7 @@ from torchrl._utils import auto_unwrap_transformed_env
 from torchrl.data._layout import wrap
 from torchrl.data._pipeline import Pipeline
 from torchrl.data.tensor_specs import Composite, TensorSpec
+from torchrl.envs._contract import Contract
 from torchrl.envs._specs import INPUTS, OUTPUTS
 from torchrl.envs.common import EnvBase
 from torchrl.ops.lanes import Guard, Unsupported
@@ -77,14 +78,27 @@ class TransformedEnv(EnvBase):
         return getattr(modules["base_env"], name)
 
     def _layers(self) -> list[Transform]:
-        return [self.transform]
+        return [self._modules["transform"]]  # type: ignore[list-item]
+
+    def _follow_base(self) -> None:
+        """Forgets the specs if the base env's have been replaced."""
+        base = self._modules["base_env"]
+        if isinstance(base, TransformedEnv):
+            base._follow_base()
+        if self._cache.values.setdefault("base", base._cache) is not base._cache:  # type: ignore[union-attr]
+            self.empty_cache()
+            self._cache.values["base"] = self.base_env._cache
+
+    def _cached(self, name: str, compute: Any) -> Any:
+        self._follow_base()
+        return super()._cached(name, compute)
+
+    @property
+    def _contract(self) -> Contract:
+        self._follow_base()
+        return self._cache.values.get("contract") or self._cached("contract", lambda: Contract(self))
 
     def _group(self, group: str) -> Composite:
-        base = self.base_env
-        base._group(group)
-        if self._cache.values.get("base", base._cache) is not base._cache:  # the base env's specs were replaced
-            self.empty_cache()
-        self._cache.values["base"] = base._cache
         return self._cached("groups", self._transformed_groups)[group]
 
     def _transformed_groups(self) -> dict[str, Composite]:
@@ -118,6 +132,20 @@ class TransformedEnv(EnvBase):
         self.transform.insert(index, transform if self.device is None else transform.to(self.device))
         return self
 
+    def add_truncated_keys(self) -> Self:
+        self.base_env.add_truncated_keys()
+        return self
+
+    def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
+        """Writes random actions, by the base env's own `rand_action` if it has one and the actions are the same."""
+        if not self.base_env._samples_specs() and self.full_action_spec == self.base_env.full_action_spec:
+            return self.base_env.rand_action(tensordict)
+        return super().rand_action(tensordict)
+
+    def _samples_specs(self) -> bool:
+        is_stock = getattr(self.rand_action, "__func__", None) is TransformedEnv.rand_action
+        return is_stock and self.base_env._samples_specs()
+
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         layers, given = self._layers(), tensordict
         for layer in reversed(layers):
@@ -139,12 +167,13 @@ class TransformedEnv(EnvBase):
 
     def _with_user_flags(self, data: TensorDictBase, method: str) -> TensorDictBase:
         """A user's transform may raise `terminated` or `truncated` alone; `done` must follow."""
-        leaves = (leaf for layer in self._layers() for leaf in layer._leaves())
-        if self._cached(
-            "has_user_transform", lambda: any(not type(t).__module__.startswith("torchrl.") for t in leaves)
-        ):
-            self._contract._complete_flags(data, method)
+        if self._cached("has_user_transform", self._has_user_transform):
+            self._contract.complete_flags(data, method)
         return data
+
+    def _has_user_transform(self) -> bool:
+        leaves = (leaf for layer in self._layers() for leaf in layer._leaves())
+        return any(hasattr(leaf, "function") or not type(leaf).__module__.startswith("torchrl.") for leaf in leaves)
 
     def _pipeline(self, guard: Guard) -> Pipeline:
         self._group("action")  # working out the specs may settle a transform's keys

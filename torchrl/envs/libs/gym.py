@@ -14,7 +14,7 @@ from gymnasium import spaces
 from tensordict import TensorDictBase
 
 from torchrl._checks import refuse, whole_number
-from torchrl.data._layout import Layout, as_key, as_path
+from torchrl.data._layout import Layout, as_key, as_path, fetch
 from torchrl.data._pipeline import Pipeline, arrays_for
 from torchrl.data.tensor_specs import Categorical, Composite
 from torchrl.envs.common import EnvBase
@@ -122,13 +122,13 @@ class GymWrapper(EnvBase):
         for name, flag in zip(_FLAGS, (terminated or truncated, terminated, truncated), strict=True):
             values[name] = torch.from_numpy(np.array([bool(flag)]))
         values.update(more)
-        return layout.build([values[as_key(path)] for path in layout.paths], self.batch_size)
+        return layout.build([values[as_key(path)] for path in layout.paths], self._batch_size)
 
     def _reset(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
         return self._pack(self._reset_layout, self._env.reset(**kwargs)[0], False, False)
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
-        action = assemble(self._action_space, (leaf.decode(tensordict.get(leaf.key)) for leaf in self._actions))
+        action = assemble(self._action_space, (leaf.decode(fetch(tensordict, leaf.key)) for leaf in self._actions))
         observation, reward, terminated, truncated, _ = self._repeat(action)
         reward = torch.from_numpy(np.array(reward, np.float32).reshape(1))
         return self._pack(self._step_layout, observation, terminated, truncated, reward=reward)

@@ -1,0 +1,61 @@
+"""Copies the tensors of one step after another into a batch."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from torchrl.ops import _extension as ext
+
+_form = operator.attrgetter("shape", "dtype", "device")
+_form_and_kind = operator.attrgetter("shape", "dtype", "is_cpu", "requires_grad", "__class__")
+
+
+class StepWriter:
+    """Fills new tensors `[*B, T, ...]` with steps whose tensors are like `leaves`, each `[*B, ...]`."""
+
+    def __init__(self, leaves: Sequence[Tensor], batch_size: torch.Size) -> None:
+        self._time, self._envs = len(batch_size), batch_size.numel()
+        self._forms = list(map(_form, leaves))
+        self._plain = [(shape, dtype, True, False, Tensor) for shape, dtype, _ in self._forms]
+        self._row_bytes = [shape[self._time :].numel() * dtype.itemsize for shape, dtype, _ in self._forms]
+        self._has_rows = all(ext.is_plain(leaf) and not leaf.is_complex() for leaf in leaves)
+        self._steps = -1
+
+    def allocate(self, steps: int) -> list[Tensor]:
+        """New tensors for `steps` steps, which `write` fills from now on."""
+        if steps != self._steps:
+            self._shapes = [(*shape[: self._time], steps, *shape[self._time :]) for shape, _, _ in self._forms]
+        self._steps = steps
+        self._columns = [
+            torch.empty(shape, dtype=dtype, device=device)
+            for shape, (_, dtype, device) in zip(self._shapes, self._forms, strict=True)
+        ]
+        is_native = self._has_rows and ext.available()
+        self._addresses = list(map(Tensor.data_ptr, self._columns)) if is_native else None
+        if is_native:
+            ext.use_torch_threads()
+        return list(self._columns)
+
+    def write(self, step: int, leaves: Sequence[Tensor]) -> bool:
+        """False, and nothing is written, if the leaves differ from the first ones or carry a gradient."""
+        try:
+            is_plain = self._addresses is not None and list(map(_form_and_kind, leaves)) == self._plain
+        except (AttributeError, RuntimeError):  # not a tensor, or a ragged one
+            return False
+        if is_plain and all(map(Tensor.is_contiguous, leaves)) and not any(map(Tensor.is_neg, leaves)):
+            sources, steps, envs = list(map(Tensor.data_ptr, leaves)), self._steps, self._envs
+            ext.native.write_rows(self._addresses, self._row_bytes, envs * steps, step, steps, envs, sources)
+            return True
+        if not all(isinstance(leaf, Tensor) and not leaf.is_nested for leaf in leaves):
+            return False
+        if list(map(_form, leaves)) != self._forms:
+            return False
+        if torch.is_grad_enabled() and any(leaf.requires_grad for leaf in leaves):
+            return False
+        for column, leaf in zip(self._columns, leaves, strict=True):
+            column.select(self._time, step).copy_(leaf)
+        return True
