@@ -63,7 +63,9 @@ def test_nested_agents(done_key):
         zeros = torch.zeros(2, 3, dtype=torch.int64)
         return data.set(("agents", "action"), zeros).set(("agents", "logits"), torch.ones(2, 3, 4))
 
-    first, second = Collector(Team(done_key=done_key), policy, frames_per_batch=6, total_frames=12, init_random_frames=1)
+    first, second = Collector(
+        Team(done_key=done_key), policy, frames_per_batch=6, total_frames=12, init_random_frames=1
+    )
     assert ids(first) + ids(second) == [[0, 0, 2], [1, 1, 1], [2, 3, 3], [1, 1, 4]]
     assert torch.cat([first, second], 1)["agents", "logits"][0, :, 0, 0].tolist() == [0, 0, 0, 1, 1, 1]
 
@@ -116,7 +118,9 @@ def test_a_policy_on_another_device_is_copied_not_moved():
 
 def test_the_exploration_type_holds_only_while_collecting():
     seen = []
-    collector = Collector(CountingEnv(), lambda td: seen.append(exploration_type()) or constant(0)(td), frames_per_batch=1)
+    collector = Collector(
+        CountingEnv(), lambda td: seen.append(exploration_type()) or constant(0)(td), frames_per_batch=1
+    )
     collector.next()
     collector.exploration_type = ExplorationType.MEAN
     collector.next()

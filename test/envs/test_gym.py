@@ -135,7 +135,9 @@ def test_it_matches_gymnasium_from_its_second_reset():
 def test_one_seed_governs_states_and_random_actions():
     def run(seed):
         torch.seed()  # as in a new process
-        collector = Collector(SerialEnv(2, lambda: GymEnv("Pendulum-v1")), constant(0), frames_per_batch=8, init_random_frames=8)
+        collector = Collector(
+            SerialEnv(2, lambda: GymEnv("Pendulum-v1")), constant(0), frames_per_batch=8, init_random_frames=8
+        )
         collector.set_seed(seed)
         return collector.next()
 

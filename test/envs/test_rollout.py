@@ -51,7 +51,9 @@ def test_it_can_continue_from_given_data_and_leaves_that_alone(kind):
 @pytest.mark.parametrize(("stops", "expected"), [(True, [1, 2]), (False, [0, 1, 2, 0])])
 def test_callback(stops, expected):
     seen = []
-    counting("gym").rollout(5, None, lambda env, data: seen.append(data["observation"].item()), break_when_any_done=stops)
+    counting("gym").rollout(
+        5, None, lambda env, data: seen.append(data["observation"].item()), break_when_any_done=stops
+    )
     assert seen == expected
 
 
@@ -97,7 +99,9 @@ def test_steps_that_differ_are_stacked_lazily():
 
 def test_gradients_that_start_midway_are_kept():
     push = torch.ones(1, requires_grad=True)
-    batch = CountingEnv(40).rollout(40, lambda data: data.set("action", push * 1 if data["observation"] > 31 else push.data))
+    batch = CountingEnv(40).rollout(
+        40, lambda data: data.set("action", push * 1 if data["observation"] > 31 else push.data)
+    )
     batch["action"].sum().backward()
     assert (push.grad.item(), column(batch, "observation")) == (8, list(range(40)))
 
