@@ -23,27 +23,53 @@ def _softly_bounded(loc: Tensor, upscale: Any, tanh_loc: bool) -> Tensor:
     return (loc / upscale).tanh() * upscale if tanh_loc else loc
 
 
+def _holds(condition: Any) -> bool:
+    """Whether a check passes everywhere. One that cannot be read, as under `torch.compile`, passes."""
+    if isinstance(condition, Tensor):
+        return torch.compiler.is_compiling() or condition.is_meta or bool(condition.all())
+    return condition
+
+
 def _bounds(low: Any, high: Any, like: Tensor) -> tuple[Any, Any]:
     """Numbers stay numbers, so that they cost nothing; anything else follows `like`."""
-    if isinstance(low, int | float) and isinstance(high, int | float):
-        ordered = low < high
-    else:
+    if not (isinstance(low, int | float) and isinstance(high, int | float)):
         low, high = (torch.as_tensor(bound, dtype=like.dtype, device=like.device) for bound in (low, high))
-        ordered = torch.compiler.is_compiling() or low.is_meta or bool((low < high).all())
-    if not ordered:
+    if not _holds(low < high):
         raise ValueError(f"low must be below high, got low={low} and high={high}.")
     return low, high
 
 
-def _is_unit(low: Any, high: Any) -> bool:
-    return not isinstance(low, Tensor) and (low, high) == (-1, 1)
+def _as_number(bound: Any, like: Tensor) -> Any:
+    """A spec's bounds are tensors, but most hold one number throughout, and numbers save tensor ops at every call."""
+    if type(bound) is Tensor and bound.is_cpu and not (bound.requires_grad or torch.compiler.is_compiling()):
+        if bound.ndim == 0:
+            return bound.item()
+        if bound.shape == like.shape[-1:] and len(values := set(bound.tolist())) == 1:
+            return values.pop()
+    return bound
 
 
-def squash(value: Tensor, low: Any, high: Any, safe: bool = True) -> Tensor:
-    """tanh, stretched to the bounds. If `safe`, it stays strictly inside them."""
-    unit, edge = value.tanh(), 1 - torch.finfo(value.dtype).resolution
-    unit = unit.clamp(-edge, edge) if safe else unit
-    return unit if _is_unit(low, high) else unit * ((high - low) / 2) + (high + low) / 2
+def _radius_and_centre(low: Any, high: Any, like: Tensor) -> tuple[Any, Any]:
+    """Of the interval that tanh is stretched to: two numbers or two tensors."""
+    low, high = _bounds(_as_number(low, like), _as_number(high, like), like)
+    radius = (high - low) / 2
+    if not _holds(radius < math.inf):
+        raise ValueError(f"tanh needs finite bounds, got low={low} and high={high}.")
+    return radius, low + radius
+
+
+def squash(value: Tensor, radius: Any, centre: Any, safe: bool = True) -> Tensor:
+    """tanh, stretched to `centre` ± `radius`. If `safe`, it stays strictly inside."""
+    result = _inside_unit(value.tanh()) if safe else value.tanh()
+    if isinstance(radius, Tensor):
+        return torch.addcmul(centre, result, radius)
+    result = result if radius == 1 else result * radius
+    return result if centre == 0 else result + centre
+
+
+def _inside_unit(value: Tensor) -> Tensor:
+    edge = 1 - torch.finfo(value.dtype).resolution
+    return value.clamp(-edge, edge)
 
 
 def _sum_last(value: Tensor, ndim: int) -> Tensor:
@@ -90,6 +116,9 @@ class TanhNormal(_Elementwise):
     It has no closed-form mode, mean or entropy; `deterministic_sample` is the squashed `loc`.
     """
 
+    loc: Tensor
+    scale: Tensor
+
     @old_keywords
     def __init__(
         self,
@@ -102,17 +131,19 @@ class TanhNormal(_Elementwise):
         tanh_loc: bool = False,
         safe_tanh: bool = True,
     ) -> None:
-        loc = _softly_bounded(torch.as_tensor(loc), upscale, tanh_loc)
-        scale = torch.as_tensor(scale, dtype=loc.dtype, device=loc.device)
+        loc = _softly_bounded(loc if isinstance(loc, Tensor) else torch.as_tensor(loc), upscale, tanh_loc)
+        if not (isinstance(scale, Tensor) and scale.dtype is loc.dtype and scale.device == loc.device):
+            scale = torch.as_tensor(scale, dtype=loc.dtype, device=loc.device)
         self.loc, self.scale = (loc, scale) if loc.shape == scale.shape else torch.broadcast_tensors(loc, scale)
-        self.low, self.high = _bounds(low, high, loc)
-        self.safe_tanh = safe_tanh
+        self.low, self.high, self.safe_tanh = low, high, safe_tanh
+        self._radius, self._centre = _radius_and_centre(low, high, self.loc)
         self._drawn: tuple[Tensor, Tensor, Tensor] | None = None
         super().__init__(self.loc.shape, 1 if event_dims is None else event_dims)
 
     @property
     def support(self) -> Any:
-        return D.constraints.independent(D.constraints.interval(self.low, self.high), self._event_dims)
+        interval = D.constraints.interval(*_bounds(self.low, self.high, self.loc))
+        return D.constraints.independent(interval, self._event_dims)
 
     @property
     def root_dist(self) -> D.Normal:
@@ -125,7 +156,7 @@ class TanhNormal(_Elementwise):
     def _draw(self, sample_shape: Any) -> tuple[Tensor, Tensor, Tensor]:
         standard = noise.normal((*sample_shape, *self.loc.shape), self.loc.dtype, self.loc.device)
         raw = torch.addcmul(self.loc, self.scale, standard)
-        return squash(raw, self.low, self.high, self.safe_tanh), raw, standard
+        return squash(raw, self._radius, self._centre, self.safe_tanh), raw, standard
 
     def rsample(self, sample_shape: Any = ()) -> Tensor:
         self._drawn = self._draw(sample_shape)
@@ -142,24 +173,21 @@ class TanhNormal(_Elementwise):
         if self._drawn is not None and value is self._drawn[0] and value.requires_grad:
             return self._log_density(*self._drawn[1:])
         unit = torch.as_tensor(value, dtype=self.loc.dtype, device=self.loc.device)
-        if not _is_unit(self.low, self.high):
-            unit = (unit - (self.high + self.low) / 2) / ((self.high - self.low) / 2)
-        edge = 1 - torch.finfo(unit.dtype).resolution
-        raw = unit.clamp(-edge, edge).atanh()
+        if isinstance(self._radius, Tensor) or (self._radius, self._centre) != (1, 0):
+            unit = (unit - self._centre) / self._radius
+        raw = _inside_unit(unit).atanh()
         return self._log_density(raw, (raw - self.loc) / self.scale)
 
     def _log_density(self, raw: Tensor, standard: Tensor) -> Tensor:
-        half_range = (self.high - self.low) / 2
-        constant = (
-            _LOG_SQRT_2PI + math.log(4) + (half_range.log() if torch.is_tensor(half_range) else math.log(half_range))
-        )
-        # -log(1 - tanh(x)²) = 2 (x + softplus(-2x)) - log 4
-        density = torch.add(-0.5 * standard.square() - constant - self.scale.log(), raw + softplus(-2 * raw), alpha=2)
-        return _sum_last(density, self._event_dims)
+        log_radius = self._radius.log() if isinstance(self._radius, Tensor) else math.log(self._radius)
+        # The Gaussian's terms, then log(1 - tanh(x)²) = log 4 + 2x - 4 softplus(x, beta=2), which never overflows.
+        surprise = torch.addcmul(self.scale.log(), standard, standard, value=0.5)
+        surprise = surprise.add(raw, alpha=2).sub(softplus(raw, beta=2), alpha=4)
+        return _sum_last(-(_LOG_SQRT_2PI + math.log(4) + log_radius) - surprise, self._event_dims)
 
     @property
     def deterministic_sample(self) -> Tensor:
-        return squash(self.loc, self.low, self.high, self.safe_tanh)
+        return squash(self.loc, self._radius, self._centre, self.safe_tanh)
 
     @property
     def mode(self) -> Tensor:
@@ -168,7 +196,7 @@ class TanhNormal(_Elementwise):
 
 @D.register_kl(TanhNormal, TanhNormal)
 def _kl_of_tanh_normals(p: TanhNormal, q: TanhNormal) -> Tensor:
-    if not all(torch.equal(torch.as_tensor(a), torch.as_tensor(b)) for a, b in ((p.low, q.low), (p.high, q.high))):
+    if not (_holds(p._radius == q._radius) and _holds(p._centre == q._centre)):
         raise NotImplementedError("The KL divergence of TanhNormals needs equal bounds.")
     return D.kl_divergence(p.base_dist, q.base_dist)
 
@@ -227,6 +255,14 @@ class TruncatedNormal(_Elementwise):
         return self._restored(
             torch.where(self._near < -1e3, tail, self._density_at(self._far) - self._density_at(self._near))
         )
+
+    @property
+    def variance(self) -> Tensor:
+        far, near = self._density_at(self._far), self._density_at(self._near)
+        exact = 1 + self._far * far - self._near * near - (far - near).square()
+        # Far in the tail those terms cancel, and the distribution is exponential.
+        standard = torch.where(self._near < -100, self._near.clamp_max(-100).square().reciprocal(), exact.clamp_min(0))
+        return (standard * self.scale.double().square()).to(self.loc.dtype)
 
     @property
     def mode(self) -> Tensor:
@@ -297,9 +333,9 @@ class TanhDelta(Delta):
         safe: bool = True,
     ) -> None:
         super().__init__(param, atol, rtol, event_shape=param.shape[max(0, param.ndim - event_dims) :])
-        self.low, self.high = _bounds(low, high, param)
-        self.safe = safe
+        self.low, self.high, self.safe = low, high, safe
+        self._radius, self._centre = _radius_and_centre(low, high, param)
 
     @property
     def mode(self) -> Tensor:
-        return squash(self.param, self.low, self.high, self.safe)
+        return squash(self.param, self._radius, self._centre, self.safe)

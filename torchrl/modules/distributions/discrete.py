@@ -27,8 +27,8 @@ class _Categorical(D.Categorical):
     def __init__(self, logits: Tensor | None, probs: Tensor | None) -> None:
         if (logits is None) == (probs is None):
             raise ValueError("Give either logits or probs.")
-        if logits is None:  # unlike torch's clamp, this keeps an impossible choice impossible
-            logits = probs.where(probs > 0, 1).log().masked_fill(probs <= 0, -torch.inf)  # type: ignore[union-attr, operator]
+        if probs is not None:  # unlike torch's clamp, this keeps an impossible choice impossible
+            logits = probs.where(probs > 0, 1).log().masked_fill(probs <= 0, -torch.inf)
         super().__init__(logits=logits, validate_args=False)
 
     def _sample_index(self, sample_shape: Any) -> Tensor:
@@ -78,13 +78,16 @@ def _masked(
 ) -> tuple[Any, Any, Tensor]:
     if (mask is None) == (indices is None):
         raise ValueError("Give either a mask or the indices of the allowed choices.")
+    if (logits is None) == (probs is None):
+        raise ValueError("Give either logits or probs.")
     values = probs if logits is None else logits
     if mask is None:
         size = values.shape[-1]
         indices = indices if padding_value is None else indices.masked_fill(indices == padding_value, size)
-        mask = indices.new_zeros((*indices.shape[:-1], size + 1), dtype=torch.bool).scatter(-1, indices, True)[
-            ..., :size
-        ]
+        with_spare_slot = indices.new_zeros((*indices.shape[:-1], size + 1), dtype=torch.bool)
+        mask = with_spare_slot.scatter(-1, indices, True)[..., :size]
+    if mask.shape[-1:] != values.shape[-1:]:
+        raise ValueError(f"Expected a mask over {values.shape[-1]} choices, got shape {list(mask.shape)}.")
     mask = mask.bool()
     if not (torch.compiler.is_compiling() or mask.is_meta or mask.any(-1).all()):
         raise ValueError("The mask allows no choice at all.")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -46,15 +47,15 @@ class MLP(nn.Sequential):
     ) -> None:
         if out_features is None:
             raise TypeError("MLP needs out_features.")
-        if isinstance(num_cells, int) and depth is None:
+        if isinstance(num_cells, Integral) and depth is None:
             raise TypeError("With one number for num_cells, say with `depth` how many hidden layers there are.")
-        if num_cells is None or isinstance(num_cells, int):
-            num_cells = [32 if num_cells is None else num_cells] * whole_number("depth", depth or 0, 0)
+        if num_cells is None or isinstance(num_cells, int | Integral):
+            num_cells = [32 if num_cells is None else int(num_cells)] * whole_number("depth", depth or 0, 0)
         elif depth not in (None, len(num_cells)):
             raise ValueError(f"depth is {depth}, but num_cells has {len(num_cells)} layers.")
         if in_features is None and layer_class is not nn.Linear:
             raise TypeError("A layer_class other than nn.Linear needs in_features.")
-        out_shape = tuple(out_features) if hasattr(out_features, "__iter__") else None  # type: ignore[arg-type]
+        out_shape = tuple(out_features) if isinstance(out_features, Sequence) else None
         widths = [whole_number("num_cells", width) for width in num_cells]
         widths.append(whole_number("out_features", out_features if out_shape is None else math.prod(out_shape)))
 
@@ -73,11 +74,11 @@ class MLP(nn.Sequential):
         self.in_features, self.out_features, self.num_cells = in_features, out_features, widths[:-1]
         self.depth, self._out_shape = len(widths) - 1, out_shape
 
-    def forward(self, *inputs: Tensor) -> Tensor:  # type: ignore[override]
+    def forward(self, *inputs: Tensor) -> Tensor:
         out = super().forward(inputs[0] if len(inputs) == 1 else torch.cat(inputs, -1))
         return out if self._out_shape is None else out.view(*out.shape[:-1], *self._out_shape)
 
-    def __getitem__(self, index: Any) -> nn.Module:  # type: ignore[override]
+    def __getitem__(self, index: Any) -> nn.Module:
         return nn.Sequential(*list(self)[index]) if isinstance(index, slice) else super().__getitem__(index)
 
 

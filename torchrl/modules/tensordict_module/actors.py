@@ -123,8 +123,8 @@ class TanhModule(TensorDictModuleBase):
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         for read, written in zip(self.in_keys, self.out_keys, strict=True):
             value = require(tensordict, read, self)
-            low, high = self.bounds(written)
-            tensordict.set(written, squash(value, low.to(value), high.to(value), self.clamp))
+            low, high = (bound.to(value) for bound in self.bounds(written))
+            tensordict.set(written, squash(value, (high - low) / 2, (high + low) / 2, self.clamp))
         return tensordict
 
 

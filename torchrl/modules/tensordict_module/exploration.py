@@ -31,6 +31,11 @@ def _random_like(spec: TensorSpec, value: Tensor, key: NestedKey) -> Tensor:
     return spec.rand(leading).to(value)
 
 
+def _padded(value: Tensor, ndim: int) -> Tensor:
+    """`value`, shaped to broadcast from the left."""
+    return value.reshape((*value.shape, *[1] * (ndim - value.ndim)))
+
+
 class RandomPolicy:
     """Draws actions from `action_spec`."""
 
@@ -62,6 +67,17 @@ class _Annealed(TensorDictModuleBase):
         leaf = action_leaf(spec, self.action_key)
         self.spec = Composite({self.action_key: leaf if leaf is None or device is None else leaf.to(device)})
         self._exact = array.array("d", [start])  # not a plain attribute, which a lane's guard would see change
+
+    def _batch_size(self, tensordict: TensorDictBase) -> torch.Size:
+        """Of the group that holds the action, so that each agent explores on its own."""
+        return (tensordict if isinstance(self.action_key, str) else tensordict.get(self.action_key[:-1])).batch_size
+
+    def _kept_safe(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """`safe` holds when not exploring too."""
+        if not self.safe:
+            return tensordict
+        action = require(tensordict, self.action_key, self)
+        return tensordict.set(self.action_key, self.spec[self.action_key].project(action))
 
     def step(self, frames: int = 1) -> None:
         """Lowers the level as `frames` more frames do."""
@@ -98,17 +114,18 @@ class EGreedyModule(_Annealed):
         if not is_exploring():
             return tensordict
         action, spec = require(tensordict, self.action_key, self), self.spec[self.action_key]
-        group = tensordict if isinstance(self.action_key, str) else tensordict.get(self.action_key[:-1])
-        explores = noise.uniform(group.batch_size, device=action.device) < self.eps
+        explores = _padded(noise.uniform(self._batch_size(tensordict), device=action.device) < self.eps, action.ndim)
         if self.action_mask_key is not None:
             spec = spec.expand(action.shape)
             spec.update_mask(require(tensordict, self.action_mask_key, self).bool())
-        explores = explores.reshape(*explores.shape, *[1] * (action.ndim - explores.ndim))
         return tensordict.set(self.action_key, _random_like(spec, action, self.action_key).where(explores, action))
 
 
 class AdditiveGaussianModule(_Annealed):
-    """Adds `sigma * (mean + std * ε)` to the action, and projects it onto `spec`, if there is one."""
+    """Adds `sigma * (mean + std * ε)` to the action, and projects it onto `spec`, if there is one.
+
+    If `safe`, it also projects the action when it does not explore.
+    """
 
     _level = "sigma"
 
@@ -126,14 +143,15 @@ class AdditiveGaussianModule(_Annealed):
         device: Any = None,
     ) -> None:
         super().__init__(spec, sigma_init, sigma_end, annealing_num_steps, action_key, device)
-        if safe and spec is None:
+        if safe and self.spec[self.action_key] is None:
             raise ValueError("safe=True needs a spec to project the action onto.")
+        self.safe = safe
         self.register_buffer("mean", torch.as_tensor(mean, dtype=torch.float32, device=device))
         self.register_buffer("std", torch.as_tensor(std, dtype=torch.float32, device=device))
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         if not is_exploring():
-            return tensordict
+            return self._kept_safe(tensordict)
         action, spec = require(tensordict, self.action_key, self), self.spec[self.action_key]
         action = action + self.sigma * (self.mean + self.std * noise.normal(action.shape, action.dtype, action.device))
         return tensordict.set(self.action_key, action if spec is None else spec.project(action))
@@ -178,20 +196,21 @@ class OrnsteinUhlenbeckProcessModule(_Annealed):
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         if not is_exploring():
-            return tensordict
+            return self._kept_safe(tensordict)
         action, (_, noise_key, steps_key) = require(tensordict, self.action_key, self), self.out_keys
         start = torch.as_tensor(self.x0).to(action).expand_as(action)
         previous = tensordict.get(noise_key, start)
-        steps = tensordict.get(steps_key, action.new_zeros((*action.shape[:-1], 1), dtype=torch.int64))
+        steps = tensordict.get(steps_key, action.new_zeros(self._batch_size(tensordict), dtype=torch.int64))
         if (is_init := tensordict.get(self.is_init_key, None)) is not None:
-            is_init = is_init.reshape(*is_init.shape, *[1] * (action.ndim - is_init.ndim))
-            previous, steps = start.where(is_init, previous), steps.masked_fill(is_init, 0)
-        sigma = self.sigma + (self.sigma_min - self.sigma) * (steps / self.n_steps_annealing).clamp_max(1).to(action)
+            is_init = is_init.squeeze(-1) if is_init.ndim > tensordict.ndim else is_init
+            previous = start.where(_padded(is_init, action.ndim), previous)
+            steps = steps.masked_fill(_padded(is_init, steps.ndim), 0)
+        progress = _padded(steps / self.n_steps_annealing, action.ndim).clamp_max(1).to(action)
+        sigma = self.sigma + (self.sigma_min - self.sigma) * progress
         kick = sigma * math.sqrt(self.dt) * noise.normal(action.shape, action.dtype, action.device)
         current = previous + self.theta * (self.mu - previous) * self.dt + kick
-        action = action + self.eps * current
-        tensordict.set(self.action_key, self.spec[self.action_key].project(action) if self.safe else action)
-        return tensordict.set(noise_key, current).set(steps_key, steps + 1)
+        tensordict.set(self.action_key, action + self.eps * current).set(noise_key, current).set(steps_key, steps + 1)
+        return self._kept_safe(tensordict)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         state_dict.pop(f"{prefix}ou._empty_tensor_device", None)  # a placeholder in policies saved by published TorchRL

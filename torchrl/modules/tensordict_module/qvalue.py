@@ -30,7 +30,7 @@ def action_leaf(spec: Any, key: NestedKey = "action") -> Any:
 
 
 def action_space_of(space: str | TensorSpec | None, spec: TensorSpec | None = None, key: NestedKey = "action") -> str:
-    """ "one_hot", "mult_one_hot" or "categorical", from a name, a spec, or both if they agree."""
+    """One of "one_hot", "mult_one_hot" and "categorical", from a name, a spec, or both if they agree."""
     found = set()
     for given in (action_leaf(space, key), action_leaf(spec, key)):
         if isinstance(given, str):
@@ -66,6 +66,8 @@ class QValueModule(TensorDictModuleBase):
     """Reads "action_value" `[..., n]`, and writes the best "action" (int64) and its "chosen_action_value" `[..., 1]`.
 
     `action_mask_key` names a mask of the allowed actions. `var_nums` gives the sizes of several one-hot choices.
+    An index keeps a last dimension of size 1 where the spec has one, unless `strict_shape` is False. The best action
+    is always valid, so `safe` has no effect.
     """
 
     def __init__(
@@ -77,8 +79,10 @@ class QValueModule(TensorDictModuleBase):
         var_nums: Sequence[int] | int | None = None,
         spec: TensorSpec | None = None,
         safe: bool = False,
+        strict_shape: bool | str = True,
     ) -> None:
         super().__init__()
+        self.strict_shape = one_of("strict_shape", strict_shape, [True, False, "auto"])
         self.action_value_key, self.action_mask_key = as_key(action_value_key or "action_value"), action_mask_key
         self.in_keys = as_keys([self.action_value_key] + ([action_mask_key] if action_mask_key else []))
         self.out_keys = as_keys(list(out_keys or ["action", self.action_value_key, "chosen_action_value"]))
@@ -101,6 +105,8 @@ class QValueModule(TensorDictModuleBase):
             raise ValueError(f"The spec has {self._n} actions, but {self.action_value_key!r} has {values.shape[-1]}.")
         if self.action_mask_key is not None:
             mask = require(tensordict, self.action_mask_key, self).bool()
+            if mask.shape[-1:] != values.shape[-1:]:
+                raise ValueError(f"Expected a mask over {values.shape[-1]} actions, got shape {list(mask.shape)}.")
             values = values.where(mask, torch.finfo(values.dtype).min)
         if self.action_space == "categorical":
             action = values.argmax(-1)
@@ -108,7 +114,7 @@ class QValueModule(TensorDictModuleBase):
             parts = [values] if self.action_space == "one_hot" else values.split(self.var_nums, -1)
             action = torch.cat([one_hot(part.argmax(-1), part.shape[-1]) for part in parts], -1)
         chosen = value_of_action(values, action, self.action_space)
-        leaf = self.spec[self.out_keys[0]]
+        leaf = self.spec[self.out_keys[0]] if self.strict_shape else None
         if isinstance(leaf, Categorical) and leaf.shape[-1:] == (1,) and action.ndim == tensordict.ndim:
             action = action if leaf.shape == action.shape else action[..., None]
         for key, value in zip(self.out_keys, (action, values, chosen), strict=True):
@@ -131,6 +137,7 @@ class QValueActor(SafeSequential):
         action_key: NestedKey | None = None,
         chosen_action_value_key: NestedKey | None = None,
         action_mask_key: NestedKey | None = None,
+        strict_shape: bool | str = True,
     ) -> None:
         value_key = as_key(action_value_key or "action_value")
         if not isinstance(module, TensorDictModuleBase):
@@ -138,7 +145,8 @@ class QValueActor(SafeSequential):
         elif value_key not in module.out_keys:
             raise KeyError(f"The module must write {value_key!r}, but it writes {module.out_keys}.")
         out_keys = [action_key or "action", value_key, chosen_action_value_key or "chosen_action_value"]
-        super().__init__(module, QValueModule(action_space, value_key, action_mask_key, out_keys, spec=spec, safe=safe))
+        head = QValueModule(action_space, value_key, action_mask_key, out_keys, None, spec, safe, strict_shape)
+        super().__init__(module, head)
 
     @property
     def action_space(self) -> str:
