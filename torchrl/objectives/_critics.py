@@ -8,7 +8,7 @@ from tensordict import TensorDictBase
 from tensordict.utils import NestedKey
 from torch import Tensor
 
-from torchrl.data._layout import as_key, require
+from torchrl.data._layout import as_key, put, require
 from torchrl.data.tensor_specs import TensorSpec
 from torchrl.modules.tensordict_module.qvalue import action_leaf
 from torchrl.objectives._keys import TRANSITION_KEYS, WEIGHT_KEY
@@ -53,4 +53,4 @@ def action_spec_of(loss: Any, given: TensorSpec | None) -> TensorSpec | None:
 
 
 def write_priority(batch: TensorDictBase, loss: Any, error: Tensor) -> None:
-    batch.set(loss.tensor_keys.priority, error.detach())
+    put(batch, loss.tensor_keys.priority, error)

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn
 
-from tensordict.nn import composite_lp_aggregate
+from tensordict import TensorDictBase
+from tensordict.nn import composite_lp_aggregate, dispatch
 from tensordict.utils import NestedKey
+from torch import Tensor
 
 from torchrl._checks import suggestion
 from torchrl.data._layout import as_key
@@ -17,6 +21,29 @@ WEIGHT_KEY = "priority_weight"
 STEPS_KEY = "steps_to_next_obs"
 
 TRANSITION_KEYS = {"reward": "reward", "done": "done", "terminated": "terminated"}
+
+
+def takes_tensors(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Tensordict's `dispatch`, but a call with a TensorDict does not pay for working out `in_keys`."""
+    with_tensors = dispatch(forward)
+
+    @functools.wraps(forward)
+    def either(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return (forward if args and isinstance(args[0], TensorDictBase) else with_tensors)(self, *args, **kwargs)
+
+    return either
+
+
+def raise_naming_inputs(error: Exception, data: TensorDictBase, keys: list[NestedKey]) -> NoReturn:
+    """Raises a network's `error` again, with the keys that torch knows nothing of."""
+    inputs = {key: data.get(key, None) for key in keys}
+    for key, value in inputs.items():
+        if value is None:  # only now, because some keys are optional
+            raise KeyError(f"The network needs the key {key!r}, which the batch lacks.") from error
+    if type(error) is not RuntimeError:
+        raise error
+    given = [f"{key!r} ({x.dtype}, {list(x.shape)})" for key, x in inputs.items() if isinstance(x, Tensor)]
+    raise RuntimeError(f"The network failed on {', '.join(given)}: {error}") from error
 
 
 def default_log_prob_key() -> str:

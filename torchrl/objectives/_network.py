@@ -13,6 +13,7 @@ from tensordict.utils import NestedKey
 from torch import Tensor, nn
 
 from torchrl.data._layout import as_keys, require, wrap
+from torchrl.objectives._keys import raise_naming_inputs
 
 
 def _named_tensors(module: nn.Module) -> dict[str, Tensor]:
@@ -47,7 +48,7 @@ class Network:
                 f"A loss needs modules with in_keys: wrap {type(self.module).__name__} in a TensorDictModule."
             )
         own, *others = (_named_tensors(module) for module in modules)
-        if any(map(nn.parameter.is_lazy, own.values())):
+        if (has_target or members is not None) and any(map(nn.parameter.is_lazy, own.values())):
             raise RuntimeError("The network has lazy parameters: call it on some data once before building the loss.")
         self._names = list(own)
         self._shared = {name for name, tensor in own.items() if any(tensor is other for other in shared)}
@@ -64,8 +65,8 @@ class Network:
                 tensors[name] = made[id(tensor)]
         batch_size = [] if members is None else [members]
         self.params = _as_params(tensors, batch_size)
-        copies = {name: tensor.detach().clone() for name, tensor in zip(own, self.tensors(), strict=True)}
-        self.target_params = _as_params(copies, batch_size) if has_target else None
+        copies = (tensor.detach().clone() for tensor in self.tensors())
+        self.target_params = _as_params(dict(zip(own, copies, strict=True)), batch_size) if has_target else None
 
     @property
     def in_keys(self) -> list[NestedKey]:
@@ -111,10 +112,8 @@ class Network:
         try:
             with self._using(tensors):
                 return function(inputs)
-        except Exception:
-            for key in self.in_keys:  # a missing key is the likely cause, though some keys are optional
-                require(inputs, key, "The network")
-            raise
+        except Exception as error:
+            raise_naming_inputs(error, inputs, self.in_keys)
 
     def _chosen(self, target: bool, frozen: bool) -> list[Tensor]:
         tensors = self.tensors(target)

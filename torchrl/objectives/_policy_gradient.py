@@ -7,14 +7,16 @@ from typing import Any
 
 import torch
 from tensordict import TensorDictBase
-from tensordict.nn import CompositeDistribution, dispatch, set_composite_lp_aggregate
+from tensordict.nn import CompositeDistribution, set_composite_lp_aggregate
 from tensordict.utils import NestedKey
 from torch import Tensor, nn
 
 from torchrl._aliases import old_keywords
 from torchrl._checks import one_of, whole_number
-from torchrl.data._layout import require
-from torchrl.objectives._keys import TRANSITION_KEYS
+from torchrl.data._layout import as_keys, require
+from torchrl.modules import OneHotCategorical
+from torchrl.modules.exploration_type import ExplorationType, set_exploration_type
+from torchrl.objectives._keys import TRANSITION_KEYS, takes_tensors
 from torchrl.objectives.common import LossModule, aligned
 from torchrl.objectives.utils import DISTANCES, ValueEstimators, distance_loss
 
@@ -27,10 +29,11 @@ class PolicyGradientLoss(LossModule):
     """Returns "loss_objective", "loss_entropy" and "loss_critic", with "entropy".
 
     Reads "advantage" and "value_target" `[..., 1]`; when they are missing, it computes them, by default with GAE.
+    The critic may be a head that reads what the actor's trunk writes.
 
     Args:
         entropy_bonus, entropy_coeff: the entropy is exact, or else estimated from `samples_mc_entropy` samples.
-        critic_coeff: the weight of "loss_critic"; with 0, or with no critic, that term is left out.
+        critic_coeff: the weight of "loss_critic"; with no critic, or with 0 in PPO, that term is left out.
         clip_value: also charge the value after clipping it to within this much of the stored one, if that is worse.
         normalize_advantage: standardise over the real rows, apart for each of `normalize_advantage_exclude_dims`.
         separate_losses: parameters that the networks share are trained by the actor's terms alone.
@@ -47,6 +50,7 @@ class PolicyGradientLoss(LossModule):
         "sample_log_prob": None,
         **TRANSITION_KEYS,
     }
+    _keeps_zero_critic_term = False
     entropy_coeff: Tensor
     critic_coeff: Tensor | None
     clip_value: Tensor | None
@@ -79,21 +83,24 @@ class PolicyGradientLoss(LossModule):
         if clip_value is not None and (isinstance(clip_value, bool) or not clip_value >= 0):
             raise ValueError(f"clip_value must be a non-negative number, got {clip_value!r}.")
         self.convert_to_functional(actor_network, "actor_network")
+        self.separate_losses = separate_losses
+        self._trunk_keys: list[NestedKey] = []
         if critic_network is not None:
             shared = list(actor_network.parameters()) if separate_losses else None
             self.convert_to_functional(critic_network, "critic_network", compare_against=shared)
-        self.entropy_bonus, self.samples_mc_entropy = (
-            entropy_bonus,
-            whole_number("samples_mc_entropy", samples_mc_entropy),
-        )
+            actor, critic = self._networks["actor_network"], self._networks["critic_network"]
+            written = as_keys(list(self.actor_network.out_keys))
+            self._trunk_keys = [key for key in critic.in_keys if key in written and key not in actor.in_keys]
+        self.entropy_bonus = entropy_bonus
+        self.samples_mc_entropy = whole_number("samples_mc_entropy", samples_mc_entropy)
         self.loss_critic_type = one_of("loss_critic_type", loss_critic_type, DISTANCES)
         self.normalize_advantage = normalize_advantage
         self.normalize_advantage_exclude_dims = tuple(normalize_advantage_exclude_dims)
         self._device = device or next((parameter.device for parameter in self.parameters()), None)
         self._register_setting("entropy_coeff", 0.01 if entropy_coeff is None else entropy_coeff)
-        self._register_setting(
-            "critic_coeff", None if critic_network is None else 1.0 if critic_coeff is None else critic_coeff or None
-        )
+        has_critic_term = critic_network is not None and (critic_coeff != 0 or self._keeps_zero_critic_term)
+        critic_coeff = 1.0 if critic_coeff is None else critic_coeff
+        self._register_setting("critic_coeff", critic_coeff if has_critic_term else None)
         self._register_setting("clip_value", clip_value)
         self.set_keys(advantage=advantage_key, value_target=value_target_key, value=value_key)
         self.make_value_estimator()
@@ -108,12 +115,24 @@ class PolicyGradientLoss(LossModule):
 
     @property
     def in_keys(self) -> list[NestedKey]:
-        return [*self._transition_keys(*self._networks), self.tensor_keys.sample_log_prob]
+        return [key for key in self._transition_keys(*self._networks) if key not in self._features()]
 
     @property
     def out_keys(self) -> list[str]:
         entropy = ["entropy", "loss_entropy"] if self.entropy_bonus else []
         return ["loss_objective", *entropy, *(["loss_critic"] if self.critic_coeff is not None else [])]
+
+    def _features(self) -> list[NestedKey]:
+        """What the critic takes from the actor."""
+        return [key for key in self._trunk_keys if key != self.tensor_keys.action]
+
+    def _value(self, batch: TensorDictBase) -> Tensor:
+        given = None
+        if features := self._features():  # the batch's copies come from older weights, and carry no gradient
+            with set_exploration_type(ExplorationType.DETERMINISTIC):
+                written = self._networks["actor_network"].outputs(batch).select(*features)
+            given = dict((written.detach() if self.separate_losses else written).items(True, True))
+        return self._networks["critic_network"](batch, self.tensor_keys.value, given)
 
     def _with_advantage(self, batch: TensorDictBase) -> TensorDictBase:
         if batch.get(self.tensor_keys.advantage, None) is not None:
@@ -130,20 +149,21 @@ class PolicyGradientLoss(LossModule):
                 f"Expected {self.tensor_keys.advantage!r} of shape {[*log_prob.shape, 1]}, got {list(advantage.shape)}."
             )
         if self.normalize_advantage and advantage.numel() > 1:
-            kept = {dim % advantage.ndim for dim in self.normalize_advantage_exclude_dims}
-            dims = [dim for dim in range(advantage.ndim) if dim not in kept]
-            mask = self._mask(batch)
-            real = (
-                torch.ones_like(advantage, dtype=torch.bool)
-                if mask is None
-                else aligned(mask, advantage, batch).bool().expand_as(advantage)
-            )
-            count = real.sum(dims, keepdim=True)
-            centred = (advantage - advantage.where(real, 0).sum(dims, keepdim=True) / count.clamp_min(1)).where(real, 0)
-            advantage = centred / (
-                centred.square().sum(dims, keepdim=True) / (count - 1).clamp_min(1)
-            ).sqrt().clamp_min(1e-6)
+            advantage = self._normalized(advantage, batch)
         return aligned(advantage.squeeze(-1), log_prob, batch)
+
+    def _normalized(self, advantage: Tensor, batch: TensorDictBase) -> Tensor:
+        ndim, excluded = advantage.ndim, self.normalize_advantage_exclude_dims
+        dims = [dim for dim in range(ndim) if dim not in excluded and dim - ndim not in excluded]
+        if not dims or not all(-ndim <= dim < ndim for dim in excluded):
+            raise ValueError(f"Cannot exclude the dimensions {excluded} of an advantage {list(advantage.shape)}.")
+        mask = self._mask(batch)
+        real = torch.ones_like(advantage) if mask is None else aligned(mask, advantage, batch)
+        real = real.bool().expand_as(advantage)
+        count = real.sum(dims, keepdim=True)
+        centred = (advantage - advantage.where(real, 0).sum(dims, keepdim=True) / count.clamp_min(1)).where(real, 0)
+        variance = centred.square().sum(dims, keepdim=True) / (count - 1).clamp_min(1)
+        return centred / variance.sqrt().clamp_min(1e-6)
 
     def _log_prob(self, distribution: Any, batch: TensorDictBase) -> Tensor:
         if isinstance(distribution, CompositeDistribution):
@@ -151,16 +171,14 @@ class PolicyGradientLoss(LossModule):
                 return _summed(distribution.log_prob(batch.select(*distribution.dists).detach()), batch)
         action = require(batch, self.tensor_keys.action, self).detach()
         expected = distribution.batch_shape + distribution.event_shape
-        if action.shape[: len(expected)] != expected or action.ndim > len(expected) + 1:
-            raise ValueError(
-                f"Expected {self.tensor_keys.action!r} of shape {list(expected)}, got {list(action.shape)}."
-            )
-        log_prob = distribution.log_prob(action)
-        if log_prob.shape != distribution.batch_shape:
-            raise ValueError(
-                f"Expected {self.tensor_keys.action!r} of shape {list(expected)}, got {list(action.shape)}."
-            )
-        return log_prob
+        if isinstance(distribution, OneHotCategorical):
+            expected = distribution.logits.shape
+        elif action.shape == (*expected, 1):
+            action = action.squeeze(-1)
+        if action.shape != expected:
+            key = self.tensor_keys.action
+            raise ValueError(f"Expected {key!r} of shape {list(expected)}, got {list(action.shape)}.")
+        return distribution.log_prob(action)
 
     def _old_log_prob(self, batch: TensorDictBase, log_prob: Tensor) -> Tensor:
         key = self.tensor_keys.sample_log_prob
@@ -189,7 +207,7 @@ class PolicyGradientLoss(LossModule):
         target = batch.get(keys.value_target, None)
         with torch.no_grad():
             target = self.value_estimator.value_estimate(batch) if target is None else target.detach()
-        value = self._networks["critic_network"](batch, keys.value)
+        value = self._value(batch)
         loss, clip_fraction = distance_loss(value, target, self.loss_critic_type), None
         if self.clip_value is not None:
             old = require(batch, keys.value, "clip_value").detach()
@@ -207,7 +225,7 @@ class PolicyGradientLoss(LossModule):
     def _critic_figures(self, batch: TensorDictBase, value: Tensor) -> dict[str, Tensor]:
         return {}
 
-    @dispatch
+    @takes_tensors
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         batch = self._with_advantage(tensordict)
         distribution = self._networks["actor_network"].distribution(batch)

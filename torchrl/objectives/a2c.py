@@ -13,6 +13,8 @@ from torchrl.objectives._policy_gradient import PolicyGradientLoss
 class A2CLoss(PolicyGradientLoss):
     """Maximises `log π(a | s) * advantage`. For the keywords, keys and other terms, see `PolicyGradientLoss`."""
 
+    _keeps_zero_critic_term = True
+
     def _objective(
         self, batch: TensorDictBase, distribution: Any, log_prob: Tensor
     ) -> tuple[Tensor, dict[str, Tensor]]:

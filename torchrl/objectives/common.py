@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from typing import Any, Self
 
 import torch
 from tensordict import TensorDictBase
-from tensordict.nn import TensorDictModuleBase
+from tensordict.nn import TensorDictModuleBase, TensorDictParams
 from tensordict.utils import NestedKey
 from torch import Tensor, nn
 
@@ -66,7 +67,7 @@ class LossModule(TensorDictModuleBase):
     def _share_keys(self) -> None:
         if (estimator := self._modules.get("_value_estimator")) is not None:
             known = vars(estimator.tensor_keys)
-            estimator.set_keys(**{name: key for name, key in self._estimator_keys().items() if name in known})  # type: ignore[operator]
+            estimator.set_keys(**{name: key for name, key in self._estimator_keys().items() if name in known})
 
     def convert_to_functional(
         self,
@@ -81,15 +82,14 @@ class LossModule(TensorDictModuleBase):
         With `expand_dim`, or a list of modules, the parameters are new tensors stacked for an ensemble, and the module
         passed in is not trained. Parameters in `compare_against` belong to another network, and get no gradient here.
         """
-        modules = list(module) if isinstance(module, list | tuple) else [module]
-        if isinstance(module, list | tuple) and expand_dim not in (None, len(modules)):
-            raise ValueError(f"{module_name} has {len(modules)} modules, but {expand_dim} networks are asked for.")
-        members = len(modules) if isinstance(module, list | tuple) else expand_dim
+        modules, members = (list(module), len(module)) if isinstance(module, Sequence) else ([module], expand_dim)
+        if expand_dim not in (None, members):
+            raise ValueError(f"{module_name} has {members} modules, but {expand_dim} networks are asked for.")
         members = None if members is None else whole_number(f"The number of copies of {module_name}", members)
         network = self._networks[module_name] = Network(
             modules, members, create_target_params, list(compare_against or ())
         )
-        vars(self)[module_name] = network.module  # not a child module: its parameters are registered below
+        object.__setattr__(self, module_name, network.module)  # not a child: its parameters are registered below
         setattr(self, f"{module_name}_params", network.params)
         if network.target_params is not None:
             setattr(self, f"target_{module_name}_params", network.target_params)
@@ -101,6 +101,25 @@ class LossModule(TensorDictModuleBase):
                 return network.params.data
         return super().__getattr__(name)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        # TensorDictParams clones its tensors and ignores `memo`, which would part the modules from their parameters.
+        for network in self._networks.values():
+            tensors = network.params._param_td.apply(lambda tensor: copy.deepcopy(tensor, memo), filter_empty=False)
+            memo.setdefault(id(network.params), TensorDictParams(tensors, no_convert=True))
+        copied = memo[id(self)] = object.__new__(type(self))
+        copied.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return copied
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Self:
+        """`to` and its kin convert parameters in place but replace buffers, which the modules must go on sharing."""
+        super()._apply(*args, **kwargs)
+        for network in self._networks.values():
+            buffers = dict(network.module.named_buffers(remove_duplicate=False)) if network.members is None else {}
+            for path, _, leaf in (name.rpartition(".") for name in buffers):
+                converted = network.params._buffers[f"{path}.{leaf}" if path else leaf]
+                setattr(network.module.get_submodule(path), leaf, converted)
+        return self
+
     def train(self, mode: bool = True) -> Self:
         for network in self._networks.values():
             network.module.train(mode)
@@ -110,14 +129,10 @@ class LossModule(TensorDictModuleBase):
     def value_estimator(self) -> ValueEstimatorBase:
         if "_value_estimator" not in self._modules:
             self.make_value_estimator()
-        return self._modules["_value_estimator"]  # type: ignore[return-value]
-
-    @value_estimator.setter
-    def value_estimator(self, estimator: ValueEstimatorBase) -> None:
-        self.make_value_estimator(estimator)
+        return self._modules["_value_estimator"]
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # nn.Module would register a module under the property's own name.
+        # This stands in for the property's setter, which nn.Module would bypass.
         super().__setattr__("_value_estimator" if name == "value_estimator" else name, value)
 
     def _estimator_networks(self, value_type: ValueEstimators) -> dict[str, Any]:
@@ -165,11 +180,8 @@ class LossModule(TensorDictModuleBase):
         self, term: Tensor, batch: TensorDictBase, reduction: str | None = None, weighted: bool = True
     ) -> Tensor:
         """Applies the mask, the importance weights and the reduction to a term `[*batch, ...]`."""
-        mask, weights, reduction = (
-            self._mask(batch),
-            self._weights(batch) if weighted else None,
-            reduction or self.reduction,
-        )
+        mask, weights = self._mask(batch), self._weights(batch) if weighted else None
+        reduction = reduction or self.reduction
         if weights is not None:
             weights = aligned(weights, term, batch).to(term.dtype)
             term = term * weights

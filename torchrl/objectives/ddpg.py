@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import torch
 from tensordict import TensorDictBase
-from tensordict.nn import dispatch
 from tensordict.utils import NestedKey
 from torch import Tensor, nn
 
 from torchrl._checks import one_of
 from torchrl.modules.exploration_type import ExplorationType, set_exploration_type
 from torchrl.objectives._critics import OFF_POLICY_KEYS, scalar_values, successor, write_priority
+from torchrl.objectives._keys import takes_tensors
 from torchrl.objectives.common import LossModule
 from torchrl.objectives.utils import DISTANCES, distance_loss
 
@@ -18,7 +18,7 @@ __all__ = ["DDPGLoss"]
 
 
 class DDPGLoss(LossModule):
-    """ "loss_actor" is -Q(s, π(s)), and "loss_value" the distance of Q(s, a) from `r + γ Q'(s', π'(s'))`.
+    """The term "loss_actor" is -Q(s, π(s)), and "loss_value" the distance of Q(s, a) from `r + γ Q'(s', π'(s'))`.
 
     Writes the squared "td_error" `[N]` to the batch. With `separate_losses`, parameters that the two networks share
     are trained by the actor's term alone.
@@ -79,7 +79,7 @@ class DDPGLoss(LossModule):
             "target_value_max": target.max(),
         }
 
-    @dispatch
+    @takes_tensors
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         loss_value, figures = self.loss_value(tensordict)
         return self._output({"loss_actor": self.loss_actor(tensordict)[0], "loss_value": loss_value, **figures})

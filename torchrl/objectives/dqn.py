@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from tensordict import TensorDictBase
-from tensordict.nn import TensorDictModuleBase, dispatch
+from tensordict.nn import TensorDictModuleBase
 from tensordict.utils import NestedKey
-from torch import nn
+from torch import Tensor, nn
 
 from torchrl._checks import one_of
 from torchrl.data._layout import require
@@ -17,12 +15,13 @@ from torchrl.modules import QValueActor, QValueModule
 from torchrl.modules.exploration_type import ExplorationType, set_exploration_type
 from torchrl.modules.tensordict_module.qvalue import action_space_of, value_of_action
 from torchrl.objectives._critics import OFF_POLICY_KEYS, successor, write_priority
+from torchrl.objectives._keys import takes_tensors
 from torchrl.objectives.common import LossModule
 from torchrl.objectives.utils import DISTANCES, distance_loss
 
 
 class DQNLoss(LossModule):
-    """The distance of Q(s, a) from `r + γ max Q'(s', ·)`, as "loss". Writes the squared "td_error" `[N, 1]` to the batch.
+    """The distance of Q(s, a) from `r + γ max Q'(s', ·)`, as "loss". Writes the squared "td_error" `[N, 1]`.
 
     `value_network` is a `QValueActor`, or a plain module from the observation to the action values. `double_dqn` lets
     the trained network choose the next action (van Hasselt et al., arXiv 1509.06461).
@@ -68,7 +67,7 @@ class DQNLoss(LossModule):
     def in_keys(self) -> list[NestedKey]:
         return self._transition_keys("value_network")
 
-    def _next_value(self, batch: TensorDictBase) -> Any:
+    def _next_value(self, batch: TensorDictBase) -> Tensor:
         keys, network = self.tensor_keys, self._networks["value_network"]
         after = successor(batch, self, network)
         if not self.double_dqn:
@@ -76,13 +75,14 @@ class DQNLoss(LossModule):
         values = network(after, keys.action_value, target=True)
         return value_of_action(values, network(after, keys.action), self._network_action_space)
 
-    @dispatch
-    @set_exploration_type(ExplorationType.DETERMINISTIC)
+    @takes_tensors
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        values = self._networks["value_network"](tensordict, self.tensor_keys.action_value)
-        prediction = value_of_action(values, require(tensordict, self.tensor_keys.action, self), self.action_space)
-        with torch.no_grad():
-            target = self.value_estimator.value_estimate(tensordict, next_value=self._next_value(tensordict))
+        keys = self.tensor_keys
+        with set_exploration_type(ExplorationType.DETERMINISTIC):
+            values = self._networks["value_network"](tensordict, keys.action_value)
+            with torch.no_grad():
+                target = self.value_estimator.value_estimate(tensordict, next_value=self._next_value(tensordict))
+        prediction = value_of_action(values, require(tensordict, keys.action, self), self.action_space)
         loss = distance_loss(prediction, target, self.loss_function).squeeze(-1)
         write_priority(tensordict, self, (prediction.detach() - target).square())
         return self._output({"loss": self._reduce(loss, tensordict)})

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from tensordict import TensorDictBase
+from tensordict.utils import NestedKey
 from torch import Tensor
 
 from torchrl._checks import whole_number
@@ -35,6 +36,10 @@ class PPOLoss(PolicyGradientLoss):
             raise ValueError(f"max_importance_ratio must be positive, got {max_importance_ratio}.")
         self.log_explained_variance = log_explained_variance
         self._register_setting("max_importance_ratio", max_importance_ratio)
+
+    @property
+    def in_keys(self) -> list[NestedKey]:
+        return [*super().in_keys, self.tensor_keys.sample_log_prob]
 
     def _objective(self, batch: TensorDictBase, distribution: Any, log_prob: Tensor) -> tuple[Tensor, Figures]:
         log_ratio = log_prob - self._old_log_prob(batch, log_prob)
@@ -86,6 +91,11 @@ class ClipPPOLoss(PPOLoss):
         )
         self._register_setting("clip_epsilon", clip_epsilon)
 
+    @property
+    def out_keys(self) -> list[str]:
+        objective, *others = super().out_keys
+        return [objective, "clip_fraction", *others, "ESS", "kl_approx", "max_ratio", "mean_ratio"]
+
     def _gain(
         self, batch: TensorDictBase, distribution: Any, log_ratio: Tensor, advantage: Tensor
     ) -> tuple[Tensor, Figures]:
@@ -131,8 +141,13 @@ class KLPENPPOLoss(PPOLoss):
         self._register_setting("beta", beta)
 
     @property
-    def in_keys(self) -> list[Any]:
+    def in_keys(self) -> list[NestedKey]:
         return [*super().in_keys, *self.actor_network[-1].in_keys]
+
+    @property
+    def out_keys(self) -> list[str]:
+        objective, *others = super().out_keys
+        return [objective, "kl", *others]
 
     def reset(self) -> None:
         """Puts `beta` back to where it started."""
@@ -142,6 +157,8 @@ class KLPENPPOLoss(PPOLoss):
         self, batch: TensorDictBase, distribution: Any, log_ratio: Tensor, advantage: Tensor
     ) -> tuple[Tensor, Figures]:
         parameters = {key: require(batch, key, self).detach() for key in self.actor_network[-1].in_keys}
+        if (mask := self._mask(batch)) is not None:  # padding holds a scale of 0, whose KL has no finite gradient
+            parameters = {key: x.masked_fill(~aligned(mask, x, batch).bool(), 1) for key, x in parameters.items()}
         old = self.actor_network.build_dist_from_params(batch.copy().update(parameters))
         try:
             kl = torch.distributions.kl_divergence(old, distribution)
@@ -149,9 +166,6 @@ class KLPENPPOLoss(PPOLoss):
             actions = old.sample((self.samples_mc_kl,))
             kl = (old.log_prob(actions) - distribution.log_prob(actions)).mean(0)
         gain, mean_kl = log_ratio.exp() * advantage - self.beta.clone() * kl, self._average(kl, batch)
-        self.beta.mul_(
-            torch.where(
-                mean_kl > 1.5 * self.dtarg, self.increment, torch.where(mean_kl < self.dtarg / 1.5, self.decrement, 1.0)
-            )
-        )
+        unless_far = torch.where(mean_kl < self.dtarg / 1.5, self.decrement, 1.0)
+        self.beta.mul_(torch.where(mean_kl > 1.5 * self.dtarg, self.increment, unless_far))
         return gain, {"kl": kl.detach()[..., None]}

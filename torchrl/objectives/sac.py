@@ -7,7 +7,6 @@ from collections.abc import Sequence
 
 import torch
 from tensordict import TensorDictBase
-from tensordict.nn import dispatch
 from tensordict.utils import NestedKey
 from torch import Tensor, nn
 
@@ -23,6 +22,7 @@ from torchrl.objectives._critics import (
     successor,
     write_priority,
 )
+from torchrl.objectives._keys import takes_tensors
 from torchrl.objectives.common import LossModule
 from torchrl.objectives.utils import DISTANCES, distance_loss
 from torchrl.objectives.value.advantages import without_terminal_nans
@@ -37,8 +37,8 @@ class SACLoss(LossModule):
 
     The critics are `num_qvalue_nets` new copies of `qvalue_network`, in `qvalue_network_params`. A `value_network`
     selects the first paper's form, with a "loss_value". `target_entropy="auto"` is minus the size of the action.
-    With `separate_losses`, parameters shared with the actor are trained by its term alone. Terminal states are always
-    safe to hold NaN, so `skip_done_states` has no effect, and neither has `deactivate_vmap`.
+    With `separate_losses`, parameters shared with the actor are trained by its term alone. Terminal states may hold
+    NaN; `skip_done_states` also keeps it out of layers that mix rows. `deactivate_vmap` has no effect.
     """
 
     logged_keys = ("alpha", "entropy")
@@ -78,6 +78,10 @@ class SACLoss(LossModule):
         super().__init__(reduction, use_prioritized_weights)
         self.loss_function = one_of("loss_function", loss_function, DISTANCES)
         self.num_qvalue_nets, self.fixed_alpha, self.action_spec = num_qvalue_nets, fixed_alpha, action_spec
+        self.delay_actor, self.delay_qvalue, self.delay_value = delay_actor, delay_qvalue, delay_value
+        # TanhNormal lets a NaN through, to be masked in the target. Other distributions may refuse it.
+        kinds = {getattr(module, "distribution_class", None) for module in actor_network.modules()}
+        self._cleans_terminal_states = skip_done_states or kinds != {None, TanhNormal}
         shared = list(actor_network.parameters()) if separate_losses else None
         self.convert_to_functional(actor_network, "actor_network", create_target_params=delay_actor)
         if value_network is not None:
@@ -118,12 +122,11 @@ class SACLoss(LossModule):
             self._target_entropy.fill_(-math.prod(spec.shape[-1:]))
         return self._target_entropy
 
-    def _entropy_goal(self, action: Tensor, log_prob: Tensor) -> Tensor:
+    def _settle_target_entropy(self, action: Tensor, log_prob: Tensor) -> None:
         """One action is what one log-probability covers, whatever batch the spec came with."""
         goal = self._target_entropy
         if torch.compiler.is_compiling() or math.isnan(goal):
             goal.copy_(goal.nan_to_num(-math.prod(action.shape[log_prob.ndim :])))
-        return goal
 
     @property
     def _alpha(self) -> Tensor:
@@ -147,13 +150,15 @@ class SACLoss(LossModule):
     def _soft_value(self, data: TensorDictBase, target: bool) -> tuple[Tensor, Tensor]:
         """`min Q(s, a) - α log π(a | s)` for a fresh action, and that log-probability."""
         action, log_prob = self._sample(data)
-        self._entropy_goal(action, log_prob)
-        value = self._qvalues(data, action, target=target, frozen=True).min(0).values
+        if not target:
+            self._settle_target_entropy(action, log_prob)
+        values = self._qvalues(data, action, target=target, frozen=True)
+        value = values.amin(0) if target else values.min(0).values  # amin is faster, but its backward pass is slower
         if value.shape != log_prob.shape:
             raise ValueError(
                 f"The critics give values {list(value.shape)}, but the actor log-probabilities {list(log_prob.shape)}."
             )
-        return value - self._alpha * log_prob, log_prob
+        return torch.addcmul(value, self._alpha, log_prob, value=-1), log_prob
 
     def actor_loss(self, tensordict: TensorDictBase) -> Part:
         value, log_prob = self._soft_value(tensordict, target=False)
@@ -161,7 +166,8 @@ class SACLoss(LossModule):
 
     def alpha_loss(self, log_prob: Tensor) -> Tensor:
         """The temperature's term, for each row."""
-        return -self.log_alpha.clamp_min(-1e30) * (log_prob + self.target_entropy)
+        log_alpha = self.log_alpha.clamp_min(-1e30) if self.fixed_alpha else self.log_alpha  # a fixed α may be 0
+        return log_alpha * -(log_prob + self.target_entropy)
 
     def qvalue_loss(self, tensordict: TensorDictBase) -> Part:
         keys, has_value_network = self.tensor_keys, "value_network" in self._networks
@@ -171,15 +177,14 @@ class SACLoss(LossModule):
             if has_value_network:
                 next_value = self._networks["value_network"](after, keys.value, target=True)
             else:
-                terminated = self.value_estimator.transition(tensordict)[2]
-                after = without_terminal_nans(after, terminated, self._networks["actor_network"].in_keys)
-                next_value = self._soft_value(after, target=True)[0][..., None]
+                if self._cleans_terminal_states:
+                    inputs = [key for network in self._networks.values() for key in network.in_keys]
+                    after = without_terminal_nans(after, self.value_estimator.transition(tensordict)[2], inputs)
+                next_value = self._soft_value(after, target=True)[0].unsqueeze(-1)
             target = self.value_estimator.value_estimate(tensordict, next_value=next_value).squeeze(-1)
         predictions = self._qvalues(tensordict)
-        loss, error = (
-            ensemble_distance(predictions, target, self.loss_function),
-            (predictions.detach() - target).abs().amax(0),
-        )
+        loss = ensemble_distance(predictions, target, self.loss_function)
+        error = (predictions.detach() - target).abs().amax(0)
         if has_value_network:  # the first paper's scale: the mean over critics, and the squared error
             loss, error = loss / len(predictions), error.square()
         return self._reduce(loss, tensordict), {"td_error": error}
@@ -192,7 +197,7 @@ class SACLoss(LossModule):
             target, _ = self._soft_value(tensordict, target=True)
         return self._reduce(distance_loss(prediction, target, self.loss_function), tensordict), {}
 
-    @dispatch
+    @takes_tensors
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         loss_qvalue, figures = self.qvalue_loss(tensordict)
         loss_actor, drawn = self.actor_loss(tensordict)

@@ -7,12 +7,11 @@ from typing import Any
 
 import torch
 from tensordict import TensorDictBase
-from tensordict.nn import dispatch
 from tensordict.utils import NestedKey
 from torch import Tensor, nn
 
 from torchrl._checks import one_of
-from torchrl.data.tensor_specs import TensorSpec
+from torchrl.data.tensor_specs import Bounded, TensorSpec
 from torchrl.modules.exploration_type import ExplorationType, set_exploration_type
 from torchrl.objectives._critics import (
     OFF_POLICY_KEYS,
@@ -22,6 +21,7 @@ from torchrl.objectives._critics import (
     successor,
     write_priority,
 )
+from torchrl.objectives._keys import takes_tensors
 from torchrl.objectives.common import LossModule
 from torchrl.objectives.utils import DISTANCES
 from torchrl.ops import noise
@@ -30,7 +30,7 @@ __all__ = ["TD3Loss"]
 
 
 class TD3Loss(LossModule):
-    """ "loss_actor" is -Q₁(s, π(s)). "loss_qvalue" sums each critic's distance from `r + γ min Q'(s', π'(s') + noise)`.
+    """Returns "loss_actor", -Q₁(s, π(s)), and "loss_qvalue", the summed distances from `r + γ min Q'(s', a' + noise)`.
 
     The noise has deviation `policy_noise`, is clipped to ±`noise_clip`, and the action then to `action_spec` or
     `bounds`. Writes the largest squared "td_error" `[N]` to the batch. `deactivate_vmap` has no effect.
@@ -80,12 +80,16 @@ class TD3Loss(LossModule):
         self.convert_to_functional(actor_network, "actor_network", create_target_params=delay_actor)
         self.convert_to_functional(qvalue_network, "qvalue_network", num_qvalue_nets, delay_qvalue, shared)
         if bounds is None:
-            space = action_spec_of(self, action_spec).space  # type: ignore[union-attr]
-            bounds = space.low, space.high
+            spec = action_spec_of(self, action_spec)
+            if not isinstance(spec, Bounded):
+                raise TypeError(f"TD3Loss needs a Bounded action_spec, or bounds; got {spec}.")
+            bounds = spec.space.low, spec.space.high
         for name, bound in zip(("min_action", "max_action"), map(torch.as_tensor, bounds), strict=True):
             while bound.ndim > 1 and (bound == bound[0]).all():  # the batch of the env that the spec came from
                 bound = bound[0]
             self.register_buffer(name, bound.clone() * 1.0)
+        if not (self.min_action <= self.max_action).all():
+            raise ValueError(f"bounds must be (low, high), got {bounds}.")
         self.set_keys(priority=priority_key)
         self.make_value_estimator()
 
@@ -121,7 +125,7 @@ class TD3Loss(LossModule):
         figures = {"pred_value": values, "next_state_value": next_value, "target_value": target}
         return self._reduce(loss, tensordict), {"td_error": (values - target).square(), **figures}
 
-    @dispatch
+    @takes_tensors
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         loss_actor, actor_figures = self.actor_loss(tensordict)
         loss_qvalue, figures = self.value_loss(tensordict)

@@ -7,17 +7,28 @@ from typing import Any
 
 import torch
 from tensordict import TensorDictBase
-from tensordict.nn import ProbabilisticTensorDictModule, TensorDictModuleBase, dispatch
+from tensordict.nn import ProbabilisticTensorDictModule, TensorDictModuleBase
 from tensordict.nn import skip_existing as skipping_existing
 from tensordict.utils import NestedKey
 from torch import Tensor, nn
 
-from torchrl.data._layout import as_key, as_keys, require
+from torchrl._checks import refuse
+from torchrl.data._layout import as_key, as_keys, put, require
 from torchrl.modules.exploration_type import ExplorationType, set_exploration_type
-from torchrl.objectives._keys import STEPS_KEY, TRANSITION_KEYS, make_keys, rename_keys
+from torchrl.objectives._keys import (
+    STEPS_KEY,
+    TRANSITION_KEYS,
+    make_keys,
+    raise_naming_inputs,
+    rename_keys,
+    takes_tensors,
+)
 from torchrl.objectives.value import functional
 
 __all__ = ["GAE", "TD0Estimator", "TD1Estimator", "TDLambdaEstimator", "VTrace", "ValueEstimatorBase"]
+
+_TUNING = {"shifted", "shifted_budget", "vectorized", "deactivate_vmap"}
+_TUNING |= {"num_chunk", "num_chunks", "value_chunk_dim", "value_chunk_size"}
 
 
 def _standardised(values: Tensor) -> Tensor:
@@ -43,7 +54,7 @@ class ValueEstimatorBase(TensorDictModuleBase):
         differentiable: keep gradients; the successors' values then carry them too, unless there are `target_params`.
         skip_existing: leave a batch alone that has the outputs already.
         time_dim: the batch dimension that is time: by default the one named "time", or else the last.
-        shifted, vectorized, deactivate_vmap: they only tune the published library's speed, and have no effect.
+        tuning: `shifted`, `vectorized` and other keywords that only tune TorchRL's speed. They have no effect.
     """
 
     _default_keys: dict[str, NestedKey | None] = {
@@ -69,12 +80,13 @@ class ValueEstimatorBase(TensorDictModuleBase):
         value_key: NestedKey | None = None,
         device: Any = None,
         time_dim: int | None = None,
-        shifted: bool = False,
-        vectorized: bool | None = None,
-        deactivate_vmap: bool = False,
+        **tuning: Any,
     ) -> None:
         super().__init__()
-        vars(self)["value_network"] = value_network  # not a child module: it belongs to whoever trains it
+        refuse(self, **{name: tuning.pop(name, None) for name in ("auto_reset_env", "group_key")})
+        for name in tuning.keys() - _TUNING:
+            raise TypeError(f"{type(self).__name__} got an unexpected keyword {name!r}.")
+        object.__setattr__(self, "value_network", value_network)  # not a child: it belongs to whoever trains it
         self.differentiable, self.skip_existing, self.time_dim = differentiable, skip_existing, time_dim
         self._device = device
         self._register_fraction("gamma", gamma)
@@ -103,9 +115,14 @@ class ValueEstimatorBase(TensorDictModuleBase):
 
     def _values(self, data: TensorDictBase, params: TensorDictBase | None) -> Tensor:
         if self.value_network is not None:
-            swapped = nullcontext() if params is None else params.to_module(self.value_network)
+            network = self.value_network
+            swapped = nullcontext() if params is None else params.to_module(network, preserve_module_state=False)
             with swapped, set_exploration_type(ExplorationType.DETERMINISTIC):
-                data = self.value_network(data.select(*self.value_network.in_keys, strict=False).copy())
+                inputs = as_keys(list(network.in_keys))
+                try:
+                    data = network(data.select(*inputs, strict=False).copy())
+                except Exception as error:
+                    raise_naming_inputs(error, data, inputs)
         return require(data, self.tensor_keys.value, self)
 
     def _next_values(self, batch: TensorDictBase, params: TensorDictBase | None) -> Tensor:
@@ -136,12 +153,14 @@ class ValueEstimatorBase(TensorDictModuleBase):
     def _time(self, batch: TensorDictBase, time_dim: int | None) -> int:
         time_dim = self.time_dim if time_dim is None else time_dim
         if time_dim is None:
-            time_dim = batch.names.index("time") if "time" in batch.names else -1
-        if not -batch.ndim <= time_dim < batch.ndim:
+            names = batch.names
+            time_dim = names.index("time") if "time" in names else -1
+        ndim = len(batch.batch_size)
+        if not -ndim <= time_dim < ndim:
             raise ValueError(
                 f"{type(self).__name__} needs a time dimension, but the batch_size is {list(batch.batch_size)}."
             )
-        return time_dim % batch.ndim
+        return time_dim % ndim
 
     def _estimate(
         self, batch: TensorDictBase, value: Any, next_value: Tensor, time_dim: int | None
@@ -149,7 +168,7 @@ class ValueEstimatorBase(TensorDictModuleBase):
         """The advantage and the value target. `value` is None when only a target that does not need it is wanted."""
         raise NotImplementedError
 
-    @dispatch
+    @takes_tensors
     def forward(
         self,
         tensordict: TensorDictBase,
@@ -165,8 +184,11 @@ class ValueEstimatorBase(TensorDictModuleBase):
             value = self._values(tensordict, params)
             next_value = self._next_values(tensordict, params if target_params is None else target_params)
             advantage, target = self._estimate(tensordict, value, next_value, time_dim)
-        tensordict.set(keys.value, value).set(as_key(("next", keys.value)), next_value)
-        return tensordict.set(keys.advantage, advantage).set(keys.value_target, target)
+        if self.value_network is not None:
+            tensordict.set(keys.value, value).set(as_key(("next", keys.value)), next_value)
+        put(tensordict, keys.advantage, advantage)
+        put(tensordict, keys.value_target, target)
+        return tensordict
 
     def value_estimate(
         self,
@@ -231,7 +253,7 @@ class TDLambdaEstimator(_ReturnEstimator):
 
 
 class GAE(ValueEstimatorBase):
-    """Generalised advantage estimation (Schulman et al., arXiv 1506.02438). `average_gae` standardises the advantage."""
+    """Generalised advantage estimation (Schulman et al., arXiv 1506.02438). `average_gae` standardises the result."""
 
     lmbda: Tensor
 
@@ -265,7 +287,7 @@ class VTrace(ValueEstimatorBase):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        vars(self)["actor_network"] = actor_network
+        object.__setattr__(self, "actor_network", actor_network)
         self.register_buffer("rho_thresh", torch.as_tensor(rho_thresh * 1.0, device=self._device))
         self.register_buffer("c_thresh", torch.as_tensor(c_thresh * 1.0, device=self._device))
         self.average_adv = average_adv

@@ -1,7 +1,7 @@
 """Return and advantage estimates as functions of tensors `[..., T, 1]`.
 
 `terminated` stops bootstrapping, and `done` stops the trace; without `terminated`, `done` does both. `gamma` and
-`lmbda` are numbers, or tensors with a value for each step. The `vec_` names are the same functions: all run on one scan.
+`lmbda` are numbers, or tensors with a value for each step. The `vec_` names are the same functions.
 """
 
 from __future__ import annotations
@@ -180,8 +180,9 @@ def vtrace_advantage_estimate(
     """The V-trace advantage and value target (Espeholt et al., arXiv 1802.01561), for data collected by `log_mu`."""
     values = {"log_pi": log_pi, "log_mu": log_mu, "state_value": state_value, "next_state_value": next_state_value}
     done, terminated = _flags(done, terminated, reward=reward, **values)
+    _check_factors(reward, gamma=gamma)
     ratio, ends = (log_pi - log_mu).exp(), done | terminated
-    rho, trace = ratio.clamp_max(rho_thresh), ratio.clamp_max(c_thresh)  # type: ignore[arg-type]
+    rho, trace = ratio.clamp_max(rho_thresh), ratio.clamp_max(c_thresh)
     error = td0_advantage_estimate(gamma, state_value, next_state_value, reward, done, terminated)
     correction = ops.reverse_scan(rho * error, (gamma * trace).masked_fill(ends, 0), time_dim)
     # The advantage bootstraps from the next step's target: its value plus its correction, inside an episode.
