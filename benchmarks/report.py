@@ -77,7 +77,8 @@ def chart(results: dict[str, Any], path: Path) -> None:
     if speedups:
         ratios, panel = {record["name"]: record["ratio"] for record in speedups}, next(panels)
         _bars(panel, "Times faster than published TorchRL (log scale)", ratios, "x", start=1)
-        panel.set(xscale="log", xlim=(min(1, 0.5 * min(ratios.values())), 2 * max(1, *ratios.values())))
+        least, most = min(ratios.values()), max(1, *ratios.values())
+        panel.set(xscale="log", xlim=(1 if least >= 1 else least / 2, 2 * most))
     for race, times in races.items():
         _bars(panel := next(panels), f"{race} on Pendulum: seconds of training (less is better)", times, " s")
         panel.set_xlim(0, 1.15 * max(times.values()))

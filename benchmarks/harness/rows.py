@@ -157,7 +157,7 @@ def _generality(quick: bool) -> Iterator[Row]:
         _shape(376, 17, [400, 300], "ReLU", 512),
         _shape(17, 6, [1024, 1024], "ReLU", 16),
     ]
-    for shape in shapes[: 2 if quick else None]:
+    for shape in shapes[: 3 if quick else None]:
         sizes = f"{describe(shape['hidden'], shape['activation'])}, {shape['actions']} out, batch {shape['batch']}"
         for loss in ("DQN", "DDPG", "TD3", "SAC", "PPO"):
             yield lanes(f"{loss} update, {sizes}", "update", _contender("ours", "ours.update", loss=loss, **shape))

@@ -99,6 +99,7 @@ def native_rollout(env: str, num_envs: int, steps: int) -> Iterator[Work]:
 
 
 def collect(env: str, num_envs: int, steps: int, hidden: Sequence[int], activation: str) -> Iterator[Work]:
+    made: envs.EnvBase
     if env.startswith("native/"):
         made = envs.NativeEnv(env.removeprefix("native/"), num_envs=num_envs)
     else:

@@ -45,7 +45,7 @@ class Drift(EnvBase):
         self.action_spec = Bounded(-1.0, 1.0, (1,))
         self.reward_spec = Unbounded((1,))
 
-    def _reset(self, tensordict: TensorDict | None) -> TensorDict:
+    def _reset(self, tensordict: TensorDict | None, **kwargs: object) -> TensorDict:
         return TensorDict(observation=torch.zeros(1))
 
     def _step(self, tensordict: TensorDict) -> TensorDict:
