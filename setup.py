@@ -20,6 +20,11 @@ FLAGS += [*SANITIZERS, "-O1", "-g1", "-fno-wrapv"] if SANITIZERS else ["-g0"]
 class ParallelBuild(build_ext):
     """Compiles the sources side by side, and drops an old binary first so that a failed build cannot hide."""
 
+    def run(self) -> None:
+        for ext in self.extensions:  # with --inplace this is the checkout's binary, and below it is the build folder's
+            Path(self.get_ext_fullpath(ext.name)).unlink(missing_ok=True)
+        super().run()
+
     def build_extension(self, ext: Extension) -> None:
         if self.compiler.compiler_type == "msvc":
             print("The kernels need GCC or Clang: installing with the torch references only.", file=sys.stderr)

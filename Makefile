@@ -1,0 +1,80 @@
+# Every target first sets up what it needs in $(VENV), with the versions in constraints.txt.
+PYTHON ?= python3
+VENV ?= .venv
+PYTEST_ARGS ?=
+
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet -c constraints.txt
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(PYTEST_ARGS)
+QUICK := not extras and not learning
+SUFFIX := $(shell $(firstword $(wildcard $(BIN)/python) $(PYTHON)) -c 'import sysconfig as s; print(s.get_config_var("EXT_SUFFIX"))')
+EXTENSION := torchrl/ops/_native$(SUFFIX)
+SANITIZED := build/sanitize
+
+.PHONY: help install demo test test-general test-sanitize test-all lint results bench-peers clean
+.NOTPARALLEL:
+
+help: ## list the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-15s%s\n", $$1, $$2 }' Makefile
+
+demo: install ## train PPO on CartPole-v1
+	$(BIN)/torchrl train ppo env=CartPole-v1
+
+test: install $(VENV)/.extra-dev ## the core tests, with the checks that PPO, SAC and DQN learn
+	$(PYTEST) -m "not extras"
+
+test-general: install $(VENV)/.extra-dev ## the core tests with the fast lanes off
+	TORCHRL_FAST=0 $(PYTEST) -m "$(QUICK)"
+
+# Python is not built with ASan, so its runtime is preloaded, and libstdc++ with it: ASan must find the real
+# `__cxa_throw` as it starts. PYTHONSAFEPATH keeps the checkout's own binary off the path. Python never frees
+# everything, so leaks are not checked. `--capture=sys` lets a report through when a sanitizer ends the process.
+test-sanitize: install $(VENV)/.extra-dev ## the core tests under ASan and UBSan (Linux, GCC)
+	rm -rf $(SANITIZED)
+	TORCHRL_SANITIZE=1 $(BIN)/python setup.py --quiet build --build-base $(SANITIZED) --build-lib $(SANITIZED)/lib
+	TORCHRL_SANITIZE=1 PYTHONSAFEPATH=1 PYTHONPATH="$(CURDIR)/$(SANITIZED)/lib" \
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 \
+	$(PYTEST) --capture=sys -m "$(QUICK)"
+
+test-all: install $(VENV)/.extra-dev $(VENV)/.extra-mujoco $(VENV)/.extra-box2d ## simulators, other recipes' bars, packaging
+	$(PYTEST) -m extras
+
+lint: install $(VENV)/.extra-dev ## ruff, mypy and import-linter
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+results: install ## train every recipe on three seeds
+	$(BIN)/python benchmarks/results.py
+
+bench-peers: install $(VENV)/.extra-bench ## time this library beside its peers
+	$(BIN)/python benchmarks/run.py
+
+# A second make looks at the extension, because a first install has only just built it.
+install: $(VENV)/.installed ## create the environment, and rebuild the extension if csrc/ has changed
+	@$(MAKE) --no-print-directory --silent $(EXTENSION)
+
+clean: ## remove what was built; the environment and the runs stay
+	rm -rf build dist torchrl/ops/_native*.so
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "Python 3.11 or newer is needed. Name one, as in: make demo PYTHON=python3.12" >&2; exit 1; }
+	$(PYTHON) -m venv $(VENV) || { rm -f $@; exit 1; }
+
+$(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing into $(VENV) and compiling the kernels. The first time takes a few minutes."
+	$(INSTALL) nanobind setuptools --editable .
+	@touch $@
+
+# Reads the extra from pyproject.toml, since installing ".[extra]" would compile the extension again.
+$(VENV)/.extra-%: $(VENV)/.installed
+	$(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["$*"], sep="\n")' > $@.txt
+	$(INSTALL) -r $@.txt
+	@mv $@.txt $@
+
+$(EXTENSION): setup.py $(shell find csrc)
+	@echo "Compiling the kernels."
+	$(BIN)/python setup.py --quiet build_ext --inplace
