@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
 
 import pydantic
 from hydra import compose, initialize_config_module
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
-from hydra.errors import HydraException
+from hydra.errors import HydraException, OverrideParseException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import BeforeValidator, Field
@@ -19,6 +20,7 @@ from torchrl._checks import suggestion
 
 # These values are text whatever they contain, so Hydra's grammar never sees them.
 _TEXT_KEYS = ("env", "run_dir", "preset")
+_QUOTED = re.compile("'([^']*)'")
 
 
 class ConfigError(ValueError):
@@ -64,6 +66,13 @@ class Settings(pydantic.BaseModel):
     max_grad_norm: Positive | None
     gamma: Fraction
 
+    _overridden: frozenset[str] = frozenset()
+
+    def _refuse_override(self, key: str, reason: str) -> None:
+        """For a setting that can have no effect in this run. A default or a preset's value may stay."""
+        if key in self._overridden:
+            raise ConfigError(f"{key}={getattr(self, key)} would have no effect: {reason}.")
+
 
 @contextmanager
 def _own_hydra() -> Iterator[None]:
@@ -83,7 +92,7 @@ def _sorted_overrides(overrides: Sequence[str], known: list[str]) -> tuple[dict[
         key, equals, value = override.partition("=")
         key = key.lstrip("+")
         if not equals or not value:
-            raise ConfigError(f"Expected key=value, got {override!r}.")
+            raise ConfigError(f"Expected key=value, such as seed=1, got {override!r}.")
         top, _, rest = key.partition(".")
         if top not in known:
             raise ConfigError(f"There is no setting {top!r}.{suggestion(top, known)} Known: {', '.join(known)}.")
@@ -97,7 +106,7 @@ def _sorted_overrides(overrides: Sequence[str], known: list[str]) -> tuple[dict[
     return texts, others
 
 
-def _layers(name: str, texts: dict[str, str | None]) -> Any:
+def _layers(name: str, texts: Mapping[str, str | None]) -> Any:
     """The defaults, under the values tuned for the env, under the preset."""
     file: Any = OmegaConf.to_container(compose(name))
     tuned, presets = file.pop("tuned", {}), file.pop("presets", {})
@@ -116,21 +125,48 @@ def compose_settings(name: str, schema: type[Settings], overrides: Sequence[str]
         raise TypeError("overrides must be a list of key=value strings.")
     texts, others = _sorted_overrides(overrides, [key for key in schema.model_fields if key != "algorithm"])
     with _own_hydra():
-        ConfigStore.instance().store("torchrl_layers", _layers(name, texts))
-        try:
-            values: Any = OmegaConf.to_container(compose("torchrl_layers", others), resolve=True)
-        except (HydraException, OmegaConfBaseException) as error:
-            raise ConfigError(f"Cannot apply {' '.join(others)}: {str(error).splitlines()[0]}") from None
+        layers = _layers(name, texts)
+        ConfigStore.instance().store("torchrl_layers", layers)
+        values = _overridden_layers(others)
+    settings = _validated(schema, values | texts | {"algorithm": name})
+    settings._overridden = frozenset(key for key in values if values[key] != layers[key])
+    return settings
+
+
+def stored_settings(name: str, schema: type[Settings], stored: Mapping[str, Any]) -> Settings:
+    """The settings of a saved run. One that the recipe has gained since then takes its default."""
+    with _own_hydra():
+        defaults = OmegaConf.to_container(_layers(name, {}), resolve=True)
+    return _validated(schema, {**cast(dict, defaults), **stored})
+
+
+def _overridden_layers(overrides: list[str]) -> dict[str, Any]:
     try:
-        return schema(**values | texts, algorithm=name)
+        return cast(dict, OmegaConf.to_container(compose("torchrl_layers", overrides), resolve=True))
+    except (HydraException, OmegaConfBaseException, RecursionError) as error:
+        if len(overrides) > 1:
+            for override in overrides:  # so that the message names only the one at fault
+                _overridden_layers([override])
+        given = " ".join(override.lstrip("+") for override in overrides)
+        if isinstance(error, OverrideParseException) or "Ambiguous value" in str(error):
+            advice = "Write a list as [32,32], and put text with special characters in quotes"
+            raise ConfigError(f"Cannot read {given}. {advice}.") from None
+        reason = str(error.__cause__ or error).partition("\n")[0]
+        raise ConfigError(f"Cannot apply {given}: {reason}") from None
+
+
+def _validated(schema: type[Settings], values: Mapping[str, Any]) -> Settings:
+    try:
+        return schema(**values)
     except pydantic.ValidationError as error:
-        raise ConfigError("\n".join(map(_described, error.errors()))) from None
+        raise ConfigError(" ".join(map(_described, error.errors()))) from None
 
 
 def _described(problem: Any) -> str:
     reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-    return (
-        f"{'.'.join(map(str, problem['loc']))}={problem['input']!r} is not valid: {reason}."
-        if problem["loc"]
-        else reason
-    )
+    if not problem["loc"]:
+        return reason
+    if problem["type"] == "literal_error":
+        reason += f".{suggestion(problem['input'], re.findall(_QUOTED, reason))}"
+    ending = "" if reason.endswith((".", "?")) else "."
+    return f"{'.'.join(map(str, problem['loc']))}={problem['input']!r} is not valid: {reason}{ending}"

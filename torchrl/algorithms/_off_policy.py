@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Self
+from typing import Self, cast
 
 import pydantic
 from tensordict.nn import TensorDictModule
@@ -14,6 +14,7 @@ from torchrl.algorithms._parts import mlp, schedules
 from torchrl.algorithms._task import Task
 from torchrl.data import LazyTensorStorage, PrioritizedSampler, TensorDictReplayBuffer
 from torchrl.modules import AdditiveGaussianModule, SafeSequential, TanhModule, ValueOperator
+from torchrl.objectives import LossModule
 from torchrl.trainers import Learner, Phase, Replay, Run
 
 
@@ -60,15 +61,13 @@ def off_policy_run(
     explorer: nn.Module | None = None,
     more_phases: Sequence[Callable] = (),
 ) -> Run:
-    size, alpha = (
-        min(settings.buffer_size, settings.frames + settings.steps_per_batch * settings.num_envs),
-        settings.priority_alpha,
-    )
+    size = min(settings.buffer_size, settings.frames + settings.steps_per_batch * settings.num_envs)
+    alpha, loss = settings.priority_alpha, cast(LossModule, learner.loss)
+    if not alpha:
+        settings._refuse_override("priority_beta", "replay is prioritized only when priority_alpha is above 0")
     sampler = PrioritizedSampler(size, alpha, settings.priority_beta) if alpha else None
     buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(size), sampler=sampler, batch_size=settings.batch_size)
-    learner.loss.make_value_estimator(gamma=settings.gamma)  # type: ignore[operator]
-    phase = Phase(
-        Replay(buffer, settings.updates_per_frame, learner.loss.in_keys), learner, start=settings.random_frames
-    )  # type: ignore[arg-type]
+    loss.make_value_estimator(gamma=settings.gamma)
+    phase = Phase(Replay(buffer, settings.updates_per_frame, loss.in_keys), learner, start=settings.random_frames)
     phases = [phase, *more_phases, *schedules(settings, learner)]
     return task.run(policy, phases, settings.steps_per_batch, explorer, settings.random_frames)

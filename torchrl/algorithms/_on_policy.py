@@ -6,6 +6,7 @@ import math
 
 from tensordict.nn import AddStateIndependentNormalScale, TensorDictModule
 from torch import nn
+from torch.distributions import Distribution
 
 from torchrl.algorithms._config import Count, Fraction, NonNegative, Positive, Settings
 from torchrl.algorithms._parts import adam, mlp, schedules
@@ -36,7 +37,9 @@ def _orthogonal(network: MLP, last_gain: float) -> MLP:
 def actor_and_critic(settings: OnPolicySettings, task: Task) -> tuple[ProbabilisticActor, ValueOperator]:
     """A categorical actor, or a Gaussian one whose deviation does not depend on the state, and a separate critic."""
     network = _orthogonal(mlp(settings, task.size(task.actor_keys), task.action_size), 0.01)
+    distribution: type[Distribution]
     if task.is_discrete:
+        settings._refuse_override("init_std", f"{settings.env} has a discrete action")
         module, distribution = TensorDictModule(network, task.actor_keys, ["logits"]), OneHotCategorical
     else:
         scale = AddStateIndependentNormalScale(task.action_size, init_value=math.log(settings.init_std))

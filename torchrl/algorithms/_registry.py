@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import importlib
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 
-import torch
+from torch import nn
 
 from torchrl._checks import suggestion
-from torchrl.algorithms._config import ConfigError, Settings, compose_settings
+from torchrl.algorithms._config import ConfigError, Settings, compose_settings, stored_settings
+from torchrl.envs import EnvBase
+from torchrl.record.run_folder import read_config, read_policy
 from torchrl.trainers import Run
+from torchrl.trainers.evaluation import seed_everything, undisturbed_randomness
 
 
 def _names() -> list[str]:
@@ -38,6 +42,19 @@ def configure(name: str, overrides: Sequence[str] = ()) -> Settings:
 
 
 def build(settings: Settings) -> Run:
-    """A new run. This seeds torch's generator; `threads` and `run_dir` are the caller's to apply."""
-    torch.manual_seed(settings.seed)
+    """A new run. This seeds the global generators; `threads` and `run_dir` are the caller's to apply."""
+    seed_everything(settings.seed)
     return _recipe(settings.algorithm).build(settings)
+
+
+def load_policy(run_dir: str | os.PathLike) -> tuple[nn.Module, EnvBase]:
+    """The trained policy in a run folder, and one new env that it can act in."""
+    config, weights = read_config(run_dir), read_policy(run_dir)
+    name = str(config.get("algorithm"))
+    settings = stored_settings(name, _recipe(name).RecipeSettings, config | {"num_envs": 1, "eval_episodes": 1})
+    with undisturbed_randomness():
+        run = build(settings)
+    run.policy.load_state_dict(weights)
+    env, run.collector = run.collector.env, None
+    run.close()
+    return run.policy, env

@@ -14,6 +14,8 @@ class RecipeSettings(OnPolicySettings):
 
 
 def build(settings: RecipeSettings) -> Run:
+    if settings.batch_size > (collected := settings.steps_per_batch * settings.num_envs):
+        settings._refuse_override("batch_size", f"a round has only {collected} frames, steps_per_batch times num_envs")
     task = Task(settings, actions="any")
     loss = ClipPPOLoss(*actor_and_critic(settings, task), clip_epsilon=settings.clip_epsilon, **loss_settings(settings))
     return on_policy_run(settings, task, loss, settings.epochs, settings.batch_size)

@@ -1,5 +1,8 @@
 """Soft actor-critic with a learned temperature, for continuous actions (arXiv 1812.05905)."""
 
+from typing import Self
+
+import pydantic
 from tensordict.nn import TensorDictModule
 
 from torchrl.algorithms._config import Count, Fraction, NonNegative
@@ -16,6 +19,12 @@ class RecipeSettings(OffPolicySettings):
     num_critics: Count
     alpha: NonNegative
     learn_alpha: bool
+
+    @pydantic.model_validator(mode="after")
+    def _has_a_logarithm(self) -> Self:
+        if self.learn_alpha and self.alpha == 0:
+            raise ValueError("alpha=0 needs learn_alpha=false: a learned temperature must start above 0.")
+        return self
 
 
 def build(settings: RecipeSettings) -> Run:

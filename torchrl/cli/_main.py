@@ -8,6 +8,8 @@ import platform
 import sys
 from collections.abc import Sequence
 from importlib import metadata
+from pathlib import Path
+from typing import NoReturn
 
 import torch
 
@@ -15,6 +17,11 @@ from torchrl import __version__, algorithms, ops
 from torchrl._checks import suggestion
 from torchrl.cli._train import train
 from torchrl.ops.lanes import why_lanes_are_off
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise algorithms.ConfigError(f"{message.rstrip('.')}. See `{self.prog} --help`.")
 
 
 def _list(arguments: argparse.Namespace) -> None:
@@ -29,6 +36,7 @@ def _info(arguments: argparse.Namespace) -> None:
     native, lanes_off = ops.native_info(), why_lanes_are_off()
     rows = {"torchrl": __version__, "python": platform.python_version(), "platform": platform.platform()}
     rows |= {name: metadata.version(name) for name in ("torch", "tensordict", "gymnasium", "numpy", "hydra-core")}
+    rows["package"] = str(Path(__file__).parents[1])
     rows["native extension"] = native["path"] if native["loaded"] else "not loaded: the torch references serve"
     rows["vector instructions"] = native["instruction_set"] or "torch's own"
     rows["fast lanes"] = f"off: {lanes_off}" if lanes_off else "on"
@@ -37,16 +45,17 @@ def _info(arguments: argparse.Namespace) -> None:
 
 
 def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
-    parser = argparse.ArgumentParser(prog="torchrl", description="Reinforcement learning for PyTorch.")
+    parser = _Parser(prog="torchrl", description="Reinforcement learning for PyTorch.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     trainer = commands.add_parser(
         "train", help="train an agent", epilog="example: torchrl train sac env=Pendulum-v1 seed=1"
     )
-    trainer.add_argument("name", help="an algorithm from `torchrl list`")
+    trainer.add_argument("name", metavar="NAME", help="an algorithm from `torchrl list`")
     trainer.add_argument(
         "overrides",
         nargs="*",
+        default=[],
         metavar="key=value",
         help="env, seed, frames, threads, run_dir, preset or any other setting",
     )
@@ -59,17 +68,25 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
     return parser, list(commands.choices)
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Returns the exit status: 2 for bad input, 1 for a run that failed, 130 after Ctrl-C."""
-    argv = list(sys.argv[1:] if argv is None else argv)
+def _parse(argv: list[str]) -> argparse.Namespace:
     parser, commands = _parser()
     if argv and not argv[0].startswith("-") and argv[0] not in commands:
-        parser.error(f"There is no command {argv[0]!r}.{suggestion(argv[0], commands)} Known: {', '.join(commands)}.")
-    arguments = parser.parse_args(sorted(argv, key=lambda word: word == "--show-config"))
+        parser.error(f"There is no command {argv[0]!r}.{suggestion(argv[0], commands)} Known: {', '.join(commands)}")
+    # argparse stops taking overrides at the first option, so that goes last.
+    arguments, unknown = parser.parse_known_args(sorted(argv, key=lambda word: word == "--show-config"))
+    if unknown:
+        advice = " A setting is written key=value, such as seed=1" if arguments.command is train else ""
+        parser.error(f"Unexpected {' '.join(unknown)!r}.{advice}")
+    return arguments
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns the exit status: 2 for bad input, 1 for a run that failed, 130 after Ctrl-C."""
     try:
+        arguments = _parse(list(sys.argv[1:] if argv is None else argv))
         arguments.command(arguments)
     except (algorithms.ConfigError, OSError, FloatingPointError) as error:
-        print(f"torchrl: error: {error}", file=sys.stderr)
+        print(f"torchrl: error: {' '.join(str(error).splitlines())}", file=sys.stderr)
         return 1 if isinstance(error, FloatingPointError) else 2
     except KeyboardInterrupt:
         print("torchrl: interrupted", file=sys.stderr)

@@ -31,24 +31,30 @@ def train(arguments: argparse.Namespace) -> None:
         return
     if settings.run_dir is not None:
         RunFolder.require_free(settings.run_dir)
-    if ":" in settings.env:
+    if ":" in settings.env and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # for env=my_module:MyEnv-v0
     torch.set_num_threads(settings.threads)
     # The folder is made only once the run has been built, so that bad input leaves nothing behind.
     with closing(algorithms.build(settings)) as run:
         folder = _claim_folder(settings)
         folder.save_config(settings.model_dump() | {"run_dir": str(folder.path)})
-        with ProgressDisplay(f"{settings.algorithm} on {settings.env}", settings.frames) as progress:
-            for metrics in run:
-                folder.log(metrics)
-                progress.update(metrics)
+        try:
+            with ProgressDisplay(f"{settings.algorithm} on {settings.env}", settings.frames) as progress:
+                for metrics in run:
+                    folder.log(metrics)
+                    progress.update(metrics)
+        except KeyboardInterrupt:
+            folder.save_policy(run.policy)
+            print(f"Saved the policy after {run.frames:,} frames to {folder.path}")
+            raise
         folder.save_policy(run.policy)
         result = run.evaluate()
     totals = {"frames": run.frames, "updates": run.updates, "train_seconds": run.train_seconds}
     folder.save_summary(
         {"algorithm": settings.algorithm, "env": settings.env, "seed": settings.seed, **totals, **result}
     )
-    print(
-        f"Return {result['eval_return']:.1f} over {result['eval_episodes']} episodes, after {run.train_seconds:.1f} s of training."
-    )
+    if not run.updates:
+        print("torchrl: warning: the run ended before its first update. Raise frames.", file=sys.stderr)
+    evaluation = f"Return {result['eval_return']:.1f} over {result['eval_episodes']} episodes"
+    print(f"{evaluation}, after {run.train_seconds:.1f} s of training.")
     print(f"Saved to {folder.path}")

@@ -6,13 +6,13 @@ import itertools
 import json
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import yaml
-from torch import nn
+from torch import Tensor, nn
 
 from torchrl._version import __version__
 
@@ -24,6 +24,39 @@ def _as_json(values: Mapping[str, Any], **options: Any) -> str:
     return json.dumps(finite, **options) + "\n"
 
 
+def _read(folder: str | os.PathLike, name: str, parse: Callable[[bytes], Any]) -> dict[str, Any]:
+    path = Path(os.path.expanduser(folder), name)
+    if not path.is_file():
+        raise FileNotFoundError(f"{str(path)!r} is missing, so {str(folder)!r} is not the folder of a finished run.")
+    try:
+        content = parse(path.read_bytes())
+    except (ValueError, yaml.YAMLError, safetensors.SafetensorError) as error:
+        raise ValueError(f"{str(path)!r} is damaged: {error}") from None
+    if not isinstance(content, dict):
+        raise ValueError(f"{str(path)!r} is damaged: expected named entries, got {type(content).__name__}.")
+    return content
+
+
+def _check_manifest(folder: str | os.PathLike) -> None:
+    manifest, path = _read(folder, "manifest.json", json.loads), str(Path(folder, "manifest.json"))
+    if manifest.get("kind") != "run" or not isinstance(version := manifest.get("format_version"), int):
+        raise ValueError(f"{path!r} does not describe a run.")
+    if version > FORMAT_VERSION:
+        raise ValueError(f"{path!r} has format {version}, and this torchrl reads up to {FORMAT_VERSION}: upgrade it.")
+
+
+def read_config(folder: str | os.PathLike) -> dict[str, Any]:
+    """The settings in a run folder."""
+    _check_manifest(folder)
+    return _read(folder, "config.yaml", yaml.safe_load)
+
+
+def read_policy(folder: str | os.PathLike) -> dict[str, Tensor]:
+    """The policy's state dict in a run folder."""
+    _check_manifest(folder)
+    return _read(folder, "policy.safetensors", safetensors.torch.load)
+
+
 class RunFolder:
     """Claims `path`, which must be new or empty, for one run.
 
@@ -32,7 +65,7 @@ class RunFolder:
     """
 
     def __init__(self, path: str | os.PathLike) -> None:
-        self.path = Path(path).expanduser()
+        self.path = Path(os.path.expanduser(path))
         self.require_free(self.path)
         self.path.mkdir(parents=True, exist_ok=True)
         try:
@@ -46,14 +79,15 @@ class RunFolder:
     @staticmethod
     def require_free(path: str | os.PathLike) -> None:
         """Raises `FileExistsError` if `path` is a file, or a folder that holds anything."""
-        path = Path(path).expanduser()
+        path = Path(os.path.expanduser(path))
         if path.exists() and (not path.is_dir() or any(path.iterdir())):
             raise FileExistsError(f"The run folder {str(path)!r} is already in use. Choose another run_dir.")
 
     @classmethod
     def numbered(cls, path: str | os.PathLike) -> RunFolder:
         """Claims `path`, or if that is in use `path-2`, `path-3` and so on."""
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        # A parent that is a file must fail here, and not look like a name in use.
+        Path(os.path.expanduser(path)).parent.mkdir(parents=True, exist_ok=True)
         for attempt in itertools.count(1):
             try:
                 return cls(path if attempt == 1 else f"{path}-{attempt}")

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -14,6 +17,25 @@ from torchrl.envs import EnvBase, ExplorationType
 _STEPS_PER_BATCH = 200
 
 
+@contextmanager
+def undisturbed_randomness() -> Iterator[None]:
+    """Afterwards, the global generators of torch, NumPy and Python go on as if the block had not run."""
+    numpy_state, python_state = np.random.get_state(), random.getstate()
+    try:
+        with torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
+            yield
+    finally:
+        np.random.set_state(numpy_state)
+        random.setstate(python_state)
+
+
+def seed_everything(seed: int) -> None:
+    """Seeds the global generators. Users' envs often draw from NumPy's or Python's."""
+    torch.manual_seed(seed)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
+
+
 class EpisodeEvaluator:
     """Plays `episodes` whole episodes with deterministic actions, and returns "eval_return" and "eval_episodes".
 
@@ -22,13 +44,15 @@ class EpisodeEvaluator:
     """
 
     def __init__(self, env: EnvBase, episodes: int, seed: int = 0) -> None:
-        self.env, self.episodes, self.seed = env, whole_number("episodes", episodes), seed
+        self.env, self.episodes, self.seed = env, whole_number("episodes", episodes), whole_number("seed", seed, 0)
 
+    @undisturbed_randomness()
     def returns(self, policy: Callable | None) -> list[float]:
         """The return of each episode."""
         envs = self.env.batch_size.numel()
         shares = [len(range(rank, self.episodes, envs)) for rank in range(envs)]
         running, finished = [0.0] * envs, []
+        seed_everything(self.seed)
         self.env.set_seed(self.seed)
         collector = Collector(
             self.env, policy, frames_per_batch=envs * _STEPS_PER_BATCH, exploration_type=ExplorationType.DETERMINISTIC
@@ -48,10 +72,10 @@ class EpisodeEvaluator:
                 break
         return finished
 
-    def __call__(self, policy: nn.Module) -> dict[str, float]:
-        modes = [(module, module.training) for module in policy.modules()]
+    def __call__(self, policy: Callable | None) -> dict[str, float]:
+        modes = [(module, module.training) for module in policy.modules()] if isinstance(policy, nn.Module) else []
         try:
-            returns = self.returns(policy.eval())
+            returns = self.returns(policy.eval() if isinstance(policy, nn.Module) else policy)
         finally:
             for module, training in modes:
                 module.training = training

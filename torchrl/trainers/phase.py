@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,16 +17,24 @@ class Means:
     """The running mean of each named figure."""
 
     def __init__(self) -> None:
-        self._sums: dict[str, list[float]] = {}
+        self._sums: dict[str, float] = defaultdict(float)
+        self._counts: dict[str, int] = defaultdict(int)
 
     def add(self, figures: Mapping[str, float]) -> None:
+        sums, counts = self._sums, self._counts
         for name, value in figures.items():
-            entry = self._sums.setdefault(name, [0.0, 0])
-            entry[0] += value
-            entry[1] += 1
+            sums[name] += value if type(value) is float else _as_number(name, value)
+            counts[name] += 1
 
     def result(self) -> dict[str, float]:
-        return {name: total / count for name, (total, count) in self._sums.items()}
+        return {name: total / self._counts[name] for name, total in self._sums.items()}
+
+
+def _as_number(name: str, value: Any) -> float:
+    try:
+        return float(value.item() if hasattr(value, "item") else value)
+    except (TypeError, ValueError, RuntimeError):
+        raise TypeError(f"The figure {name!r} must be one number, got {value!r}.") from None
 
 
 class Phase:
@@ -43,22 +52,34 @@ class Phase:
         start: int = 0,
         every: int = 1,
     ) -> None:
+        if not isinstance(source, Source):
+            raise TypeError(f"source must be a Source, such as Epochs or Replay, got {type(source).__name__}.")
+        if not isinstance(learner, Learner):
+            raise TypeError(f"learner must be a Learner, got {type(learner).__name__}.")
         self.source, self.learner, self.prepare = source, learner, prepare
         self.start, self.every = whole_number("start", start, 0), whole_number("every", every)
         self._rounds, self._trained_until = 0, self.start
 
     def __call__(self, batch: TensorDictBase | None, frames: int) -> dict[str, float]:
         """One round. `frames` counts all so far, `batch` included. Returns the means of the learner's figures."""
+        source = self.source
         if batch is not None:
-            self.source.add(batch if self.prepare is None else self.prepare(batch))
+            if self.prepare is not None and (batch := self.prepare(batch)) is None:
+                raise TypeError("`prepare` must return the batch, got None.")
+            source.add(batch)
         self._rounds += 1
         if frames <= self._trained_until or self._rounds % self.every:
             return {}
         new_frames, self._trained_until = frames - self._trained_until, frames
+        results = []
+        for minibatch in source.minibatches(new_frames):
+            results.append(self.learner.update(minibatch))
+            source.feedback(minibatch)
+        if len(results) == 1:  # the usual off-policy round, which runs for every frame
+            return results[0]
         means = Means()
-        for minibatch in self.source.minibatches(new_frames):
-            means.add(self.learner.update(minibatch))
-            self.source.feedback(minibatch)
+        for figures in results:
+            means.add(figures)
         return means.result()
 
     def state_dict(self) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -14,6 +15,8 @@ from torch import nn
 from torchrl._checks import whole_number
 from torchrl.data._layout import entries
 from torchrl.ops.lanes import Explanation, explain
+from torchrl.trainers.evaluation import undisturbed_randomness
+from torchrl.trainers.learner import Learner
 from torchrl.trainers.phase import Means, Phase
 
 Metrics = dict[str, float]
@@ -29,7 +32,7 @@ class Run:
         evaluator: a function from the policy to figures.
         frames: when to stop; by default when the collector does.
         report_every: the frames between two yields. Each holds "frames", "updates", "train_seconds" and the means of
-            the phases' figures, with "episode_return" and "episode_length" if the env has `RewardSum` and `StepCounter`.
+            the phases' figures. `RewardSum` and `StepCounter` in the env add "episode_return" and "episode_length".
         eval_every: the frames between two evaluations, whose figures join the next yield; by default there are none.
     """
 
@@ -48,15 +51,17 @@ class Run:
             raise ValueError("A Run without a collector needs `frames`, the number of its rounds.")
         if eval_every is not None and evaluator is None:
             raise ValueError("eval_every needs an evaluator.")
+        if not isinstance(phases, Sequence) or not all(map(callable, phases)):
+            raise TypeError("phases must be a list of Phases, or of functions of (batch, frames).")
         self.policy, self.collector, self.phases, self.evaluator = policy, collector, list(phases), evaluator
         self.total_frames = None if frames is None else whole_number("frames", frames)
         self.report_every = whole_number("report_every", report_every)
         self.eval_every = None if eval_every is None else whole_number("eval_every", eval_every)
         self.frames, self.train_seconds = 0, 0.0
-        self._batches: Iterator[TensorDictBase] | None = None
+        self._batches: Iterator[TensorDictBase | None] | None = None
 
     @property
-    def learners(self) -> list[Any]:
+    def learners(self) -> list[Learner]:
         return list(dict.fromkeys(phase.learner for phase in self.phases if isinstance(phase, Phase)))
 
     @property
@@ -87,27 +92,27 @@ class Run:
     def _round(self, means: Means) -> bool:
         if self.total_frames is not None and self.frames >= self.total_frames:
             return False
-        batch = None
-        if self.collector is not None:
-            self._batches = self._batches or iter(self.collector)
-            try:
-                batch = next(self._batches)
-            except StopIteration:
-                return False
-        if batch is None:
-            self.frames += 1 if self.collector is None else self.collector.frames_per_batch
-        else:
-            self.frames += batch.batch_size.numel()
+        if self._batches is None:
+            self._batches = itertools.repeat(None) if self.collector is None else iter(self.collector)
+        try:
+            batch = next(self._batches)
+        except StopIteration:
+            return False
+        # A collector knows best: its batch may be padded, reshaped, or written to a buffer instead.
+        collected = getattr(self.collector, "frames_per_batch", None)
+        self.frames += collected or (1 if batch is None else batch.batch_size.numel())
+        if batch is not None:
             _add_episodes(batch, means)
         for phase in self.phases:
-            means.add(phase(batch, self.frames) or {})
+            if figures := phase(batch, self.frames):
+                means.add(figures)
         return True
 
     def evaluate(self) -> Metrics:
         """The evaluator's figures. Training goes on as if this had not been called."""
         if self.evaluator is None:
             raise RuntimeError("This Run has no evaluator.")
-        with torch.random.fork_rng(devices=[]):
+        with undisturbed_randomness():
             return dict(self.evaluator(self.policy))
 
     def close(self) -> None:
@@ -126,7 +131,10 @@ class Run:
         return {**parts, "frames": self.frames, "train_seconds": self.train_seconds, "rng": torch.get_rng_state()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        for name, part in self._stateful_parts().items():
+        parts = self._stateful_parts()
+        if state.keys() != (expected := {*parts, "frames", "train_seconds", "rng"}):
+            raise ValueError(f"This state is of another kind of run: expected {sorted(expected)}, got {sorted(state)}.")
+        for name, part in parts.items():
             part.load_state_dict(state[name])
         self.frames, self.train_seconds, self._batches = state["frames"], state["train_seconds"], None
         torch.set_rng_state(state["rng"])

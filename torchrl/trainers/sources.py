@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, cast
 
 import torch
 from tensordict import TensorDictBase
@@ -11,7 +11,7 @@ from tensordict.utils import NestedKey
 
 from torchrl._checks import whole_number
 from torchrl.data._layout import Layout, as_keys
-from torchrl.data.replay_buffers import ReplayBuffer, TensorDictReplayBuffer
+from torchrl.data.replay_buffers import PrioritizedSampler, ReplayBuffer, TensorDictReplayBuffer
 from torchrl.ops import RowTable
 
 
@@ -22,7 +22,7 @@ class Source:
     """
 
     def __init__(self, keys: Sequence[NestedKey] | None = None) -> None:
-        self.keys = None if keys is None else as_keys(list(keys))
+        self.keys = None if keys is None else as_keys([keys] if isinstance(keys, str) else list(keys))
         self._known: tuple[Layout, Layout, list[int]] | None = None
 
     def add(self, batch: TensorDictBase) -> None:
@@ -42,18 +42,21 @@ class Source:
         pass
 
     def _rows(self, batch: TensorDictBase) -> TensorDictBase:
-        leaves = self._known and self._known[0].flatten(batch)
+        leaves = None if self._known is None else self._known[0].flatten(batch)
         if self._known is None or leaves is None:
-            kept = batch if self.keys is None else batch.select(*self.keys, strict=False)
-            whole, part = Layout.of(batch), Layout.of(kept)
+            selected = batch if self.keys is None else batch.select(*self.keys, strict=False)
+            if selected.is_empty():
+                raise KeyError(f"The batch has none of the keys {self.keys}, only {list(batch.keys(True, True))}.")
+            whole, part = Layout.of(batch), Layout.of(selected)
             if whole is not None and part is not None:
                 self._known = whole, part, [whole.paths.index(path) for path in part.paths]
-            return kept.reshape(-1).copy()
+            return selected.reshape(-1).copy()
         _, layout, positions = self._known
-        kept = [leaves[position] for position in positions]
-        if batch.ndim > 1:
-            kept = [leaf.flatten(0, batch.ndim - 1) for leaf in kept]
-        return layout.build(kept, kept[0].shape[:1], batch.device)
+        kept, shape = map(leaves.__getitem__, positions), batch.batch_size
+        if len(shape) == 1:
+            return layout.build(kept, shape, batch.device)
+        rows = torch.Size([shape.numel()])
+        return layout.build([leaf.reshape(rows + leaf.shape[len(shape) :]) for leaf in kept], rows, batch.device)
 
 
 class Epochs(Source):
@@ -75,11 +78,18 @@ class Epochs(Source):
         if self.batch_size is None or self.batch_size >= len(data):
             yield from (data.copy() for _ in range(self.epochs))
             return
-        layout = Layout.of(data)
-        table = layout and RowTable([leaf.contiguous() for leaf in layout.flatten(data)])  # type: ignore[union-attr]
+        rows_at = _row_reader(data)
         for _ in range(self.epochs):
-            for index in torch.randperm(len(data)).split(self.batch_size):
-                yield layout.build(table.gather(index), index.shape, data.device) if layout and table else data[index]
+            yield from map(rows_at, torch.randperm(len(data)).split(self.batch_size))
+
+
+def _row_reader(data: TensorDictBase) -> Callable[[torch.Tensor], TensorDictBase]:
+    """`data[index]`, in one gather if `data` holds only tensors."""
+    layout = Layout.of(data)
+    if layout is None:
+        return data.__getitem__
+    table, device = RowTable([leaf.contiguous() for leaf in layout.flatten(data) or ()]), data.device
+    return lambda index: layout.build(table.gather(index), index.shape, device)
 
 
 class Replay(Source):
@@ -94,7 +104,16 @@ class Replay(Source):
         super().__init__(keys)
         if not 0 < updates_per_frame < float("inf"):
             raise ValueError(f"updates_per_frame must be positive, got {updates_per_frame}.")
+        if not isinstance(buffer, ReplayBuffer):
+            raise TypeError(f"buffer must be a ReplayBuffer, got {type(buffer).__name__}.")
+        if buffer.batch_size is None:
+            raise ValueError("Replay needs a buffer that has a batch_size.")
+        if isinstance(buffer.sampler, PrioritizedSampler) and not isinstance(buffer, TensorDictReplayBuffer):
+            raise TypeError("Only a TensorDictReplayBuffer can pass weights to the loss and take its priorities.")
         self.buffer, self.updates_per_frame = buffer, updates_per_frame
+        self._takes_priorities = isinstance(buffer, TensorDictReplayBuffer) and hasattr(
+            buffer.sampler, "update_priority"
+        )
         self._owed = 0.0
 
     def add(self, batch: TensorDictBase) -> None:
@@ -107,8 +126,8 @@ class Replay(Source):
             yield self.buffer.sample()
 
     def feedback(self, minibatch: TensorDictBase) -> None:
-        if isinstance(self.buffer, TensorDictReplayBuffer):
-            self.buffer.update_tensordict_priority(minibatch)
+        if self._takes_priorities:
+            cast(TensorDictReplayBuffer, self.buffer).update_tensordict_priority(minibatch)
 
     def state_dict(self) -> dict[str, Any]:
         return {"buffer": self.buffer.state_dict(), "owed": self._owed}

@@ -1,0 +1,30 @@
+import re
+
+from torchrl.record import ProgressDisplay
+
+TITLE = "ppo on [red]{x}[/red]"
+
+
+def show(steps):
+    with ProgressDisplay(TITLE, 1000) as display:
+        for frames in steps:
+            display.update(
+                {"frames": frames, "train_seconds": 0.5, **({"episode_return": 12.34} if frames < 500 else {})}
+            )
+
+
+def test_a_pipe_gets_ten_plain_lines(capsys, monkeypatch):
+    monkeypatch.setenv("TTY_COMPATIBLE", "0")
+    show(range(8, 1008, 8))
+    lines = capsys.readouterr().out.splitlines()
+    assert len(lines) == 10
+    assert lines[0] == f"{TITLE} [#.........]  10% 104 frames, 208/s, return 12.3"
+    assert lines[-1] == f"{TITLE} [##########] 100% 1,000 frames, 2,000/s, return 12.3"
+
+
+def test_a_terminal_gets_a_bar_that_fits_on_one_line(capsys, monkeypatch):
+    for name, value in {"TTY_COMPATIBLE": "1", "TERM": "xterm", "COLUMNS": "80"}.items():
+        monkeypatch.setenv(name, value)
+    show([400, 1024])
+    last = re.sub(r"\x1b\[[\d;?]*[a-zA-Z]", "", capsys.readouterr().out).splitlines()[-1]
+    assert re.fullmatch(rf"{re.escape(TITLE)} [━-]+ 100% 1,024 frames, 2,048/s, return 12.3 \S+", last)

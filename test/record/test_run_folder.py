@@ -1,0 +1,73 @@
+import json
+import math
+
+import pytest
+import torch
+from torch import nn
+
+from torchrl.record import RunFolder
+from torchrl.record.run_folder import read_config, read_policy
+
+
+@pytest.fixture
+def folder(tmp_path):
+    folder = RunFolder(tmp_path / "run")
+    folder.save_config({"env": "é: [1]", "seed": 1})
+    folder.save_policy(nn.Linear(2, 1))
+    return folder
+
+
+def test_only_one_run_gets_a_folder(tmp_path):
+    RunFolder(tmp_path)
+    with pytest.raises(FileExistsError, match="already in use"):
+        RunFolder(tmp_path)
+
+
+def test_numbered_folders(tmp_path):
+    assert [RunFolder.numbered(tmp_path / "a" / "run").path.name for _ in range(3)] == ["run", "run-2", "run-3"]
+    (tmp_path / "file").touch()
+    with pytest.raises(OSError, match="file"):
+        RunFolder.numbered(tmp_path / "file" / "run")
+
+
+def test_json_has_null_for_what_is_not_finite(folder):
+    folder.log({"a": 1.5, "b": math.nan})
+    folder.log({"a": -math.inf})
+    assert (folder.path / "metrics.jsonl").read_text() == '{"a": 1.5, "b": null}\n{"a": null}\n'
+
+
+def test_shared_and_strided_tensors_are_saved(folder):
+    layer = nn.Linear(2, 3)
+    layer.register_buffer("transposed", torch.arange(6).view(2, 3).T)
+    policy = nn.Sequential(layer, layer)
+    folder.save_policy(policy)
+    torch.testing.assert_close(read_policy(folder.path), dict(policy.state_dict()))
+
+
+def test_format_1(folder):
+    manifest = json.loads((folder.path / "manifest.json").read_text())
+    assert (manifest["kind"], manifest["format_version"]) == ("run", 1)
+    assert read_config(folder.path) == {"env": "é: [1]", "seed": 1}
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "complaint"),
+    [
+        ("manifest.json", '{"kind": "run", "format_version": 2}', "has format 2"),
+        ("manifest.json", '{"kind": "buffer", "format_version": 1}', "does not describe a run"),
+        ("manifest.json", "{", "is damaged"),
+        ("config.yaml", "a: [", "is damaged"),
+        ("config.yaml", "", "is damaged"),
+        ("policy.safetensors", "cut", "is damaged"),
+    ],
+)
+def test_a_bad_file_is_named(folder, name, content, complaint):
+    (folder.path / name).write_text(content)
+    with pytest.raises(ValueError, match=f"{name}' {complaint}"):
+        read_config(folder.path), read_policy(folder.path)
+
+
+def test_a_missing_policy_is_named(folder):
+    (folder.path / "policy.safetensors").unlink()
+    with pytest.raises(FileNotFoundError, match=r"policy\.safetensors' is missing"):
+        read_policy(folder.path)
