@@ -128,10 +128,13 @@ class Task:
                 transforms.append(DTypeCastTransform(spec.dtype, torch.float32, [key]))
             if spec.ndim > 1:
                 transforms.append(FlattenObservation(-spec.ndim, -1, [key]))
-        if self._actions == "any" and isinstance(self.action_spec, Bounded):  # a Gaussian exceeds any bounds
-            transforms.append(
-                ClipTransform(in_keys_inv=["action"], low=self.action_spec.low, high=self.action_spec.high)
-            )
+        action = env.action_spec_unbatched
+        is_cast = action.dtype is not self.action_spec.dtype
+        # A Gaussian exceeds any bounds, and so may a bound that was rounded to float32.
+        if isinstance(action, Bounded) and (self._actions == "any" or is_cast):
+            transforms.append(ClipTransform(in_keys_inv=["action"], low=action.low, high=action.high))
+        if is_cast:
+            transforms.append(DTypeCastTransform(action.dtype, torch.float32, [], in_keys_inv=["action"]))
         return TransformedEnv(env, Compose(*transforms, StepCounter(), RewardSum()))
 
     def size(self, keys: Sequence[NestedKey]) -> int:
