@@ -12,7 +12,7 @@ base_settings = functools.cache(short_settings)
 
 
 def changed(name, **values):
-    """Skips Hydra, which takes longer than these runs do."""
+    """The short settings, with these values."""
     return base_settings(name).model_copy(update=values)
 
 
@@ -86,7 +86,7 @@ NOT_ABOUT_LEARNING = {"algorithm", "env", "env_kwargs", "preset", "threads", "ru
 NOT_ABOUT_LEARNING |= {"eval_episodes", "eval_every", "report_every"}
 OTHER_VALUES = {
     **{"seed": 5, "frames": 48, "num_envs": 4, "max_episode_steps": 3, "hidden": [9], "activation": "elu"},
-    **{"lr": 0.01, "max_grad_norm": 1e-7, "gamma": 0.1, "steps_per_batch": 2, "batch_size": 4},
+    **{"lr": 0.01, "max_grad_norm": 1e-7, "gamma": 0.1, "steps_per_batch": 16, "batch_size": 4},
     **{"gae_lambda": 0.1, "entropy_coeff": 1.0, "critic_coeff": 100.0, "init_std": 0.3, "epochs": 3},
     **{"clip_epsilon": 1e-6, "updates_per_frame": 1.0, "random_frames": 8, "buffer_size": 8},
     **{"priority_alpha": 1.0, "priority_beta": 1.0, "tau": 0.9, "exploration_noise": 0.7, "num_critics": 3},
@@ -98,7 +98,7 @@ OTHER_VALUES = {
 @pytest.mark.parametrize("name", RECIPES)
 def test_every_setting_has_an_effect(name):
     context = {"env": "Pendulum-v1", "max_grad_norm": 0.5} if name in ON_POLICY else {"priority_alpha": 0.5}
-    settings = changed(name, lr=0.05, eval_episodes=1, **context)
+    settings = changed(name, lr=0.3 if name == "dqn" else 0.05, eval_episodes=1, **context)
     usual = weights(trained(settings).policy)
     without_effect = []
     for key, value in settings:

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Annotated, Any, Literal, cast
 
 import pydantic
 from hydra import compose, initialize_config_module
-from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
-from hydra.errors import HydraException, OverrideParseException
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import BeforeValidator, Field
@@ -85,49 +86,76 @@ def _own_hydra() -> Iterator[None]:
         GlobalHydra.instance().hydra = outer
 
 
-def _sorted_overrides(overrides: Sequence[str], known: list[str]) -> tuple[dict[str, str | None], list[str]]:
-    texts: dict[str, str | None] = {}
-    others = []
-    for override in overrides:
-        key, equals, value = override.partition("=")
-        key = key.lstrip("+")
-        if not equals or not value:
-            raise ConfigError(f"Expected key=value, such as seed=1, got {override!r}.")
-        top, _, rest = key.partition(".")
-        if top not in known:
-            raise ConfigError(f"There is no setting {top!r}.{suggestion(top, known)} Known: {', '.join(known)}.")
-        if rest and top not in ("env_kwargs", "hidden"):
-            raise ConfigError(f"There is no setting {key!r}: {top!r} is a single value.")
-        if key in _TEXT_KEYS:
-            is_quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
-            texts[key] = value[1:-1] if is_quoted else None if value == "null" else value
-        else:
-            others.append(f"{'++' if top == 'env_kwargs' else ''}{key}={value}")
-    return texts, others
+@functools.cache
+def _recipe_file(name: str) -> dict[str, Any]:
+    """A recipe's YAML over the files in its defaults list. To read only."""
+    with _own_hydra():
+        return cast(dict, OmegaConf.to_container(compose(name)))
 
 
-def _layers(name: str, texts: Mapping[str, str | None]) -> Any:
+def _layers(name: str, env: str | None = None, preset: str | None = None) -> dict[str, Any]:
     """The defaults, under the values tuned for the env, under the preset."""
-    file: Any = OmegaConf.to_container(compose(name))
+    file = dict(_recipe_file(name))
     tuned, presets = file.pop("tuned", {}), file.pop("presets", {})
-    preset = texts.get("preset")
     if preset is not None and preset not in presets:
-        raise ConfigError(
-            f"{name} has no preset {preset!r}.{suggestion(preset, presets)} Known: {', '.join(presets) or 'none'}."
-        )
+        known = ", ".join(presets) or "none"
+        raise ConfigError(f"{name} has no preset {preset!r}.{suggestion(preset, presets)} Known: {known}.")
     chosen = presets.get(preset, {})
-    env = texts.get("env") or chosen.get("env") or file["env"]
-    return OmegaConf.merge(file, tuned.get(env.removeprefix("native/"), {}), chosen)
+    env = env or chosen.get("env") or file["env"]
+    return cast(dict, OmegaConf.to_container(OmegaConf.merge(file, tuned.get(env.removeprefix("native/"), {}), chosen)))
+
+
+def _split(override: str, known: list[str]) -> tuple[str, str]:
+    key, equals, value = override.lstrip("+").partition("=")
+    if not equals or not value:
+        raise ConfigError(f"Expected key=value, such as seed=1, got {override!r}.")
+    top, dot, _ = key.partition(".")
+    if top not in known:
+        raise ConfigError(f"There is no setting {top!r}.{suggestion(top, known)} Known: {', '.join(known)}.")
+    if dot and top not in ("env_kwargs", "hidden"):
+        raise ConfigError(f"There is no setting {key!r}: {top!r} is a single value.")
+    return key, value
+
+
+def _text(value: str) -> str | None:
+    is_quoted = len(value) > 2 and value[0] == value[-1] and value[0] in "'\""
+    return value[1:-1] if is_quoted else None if value == "null" else value
+
+
+def _parsed(key: str, value: str) -> Any:
+    with suppress(HydraException):
+        override = OverridesParser.create().parse_override(f"{key}={value}")
+        if not override.is_sweep_override():
+            return override.value()
+    raise ConfigError(f"Cannot read {key}={value}. Write a list as [32,32], and put unusual text in quotes.")
+
+
+@contextmanager
+def _blaming(key: str, value: str) -> Iterator[None]:
+    try:
+        yield
+    except (OmegaConfBaseException, ValueError, TypeError, RecursionError) as error:
+        raise ConfigError(f"Cannot apply {key}={value}: {str(error).splitlines()[0]}") from None
 
 
 def compose_settings(name: str, schema: type[Settings], overrides: Sequence[str]) -> Settings:
     if isinstance(overrides, str):
         raise TypeError("overrides must be a list of key=value strings.")
-    texts, others = _sorted_overrides(overrides, [key for key in schema.model_fields if key != "algorithm"])
-    with _own_hydra():
-        layers = _layers(name, texts)
-        ConfigStore.instance().store("torchrl_layers", layers)
-        values = _overridden_layers(others)
+    known = [key for key in schema.model_fields if key != "algorithm"]
+    pairs = [_split(override, known) for override in overrides]
+    texts = {key: _text(value) for key, value in pairs if key in _TEXT_KEYS}
+    others = [(key, value) for key, value in pairs if key not in _TEXT_KEYS]
+    layers = _layers(name, texts.get("env"), texts.get("preset"))
+    config = OmegaConf.create(layers)
+    for key, value in others:
+        parsed = _parsed(key, value)
+        with _blaming(key, value):
+            OmegaConf.update(config, key, parsed)
+    for key, value in others:  # only now, since one override may refer to a later one
+        with _blaming(key, value):
+            if OmegaConf.is_config(entry := OmegaConf.select(config, key)):
+                OmegaConf.resolve(entry)
+    values = cast(dict, OmegaConf.to_container(config, resolve=True))
     settings = _validated(schema, values | texts | {"algorithm": name})
     settings._overridden = frozenset(key for key in values if values[key] != layers[key])
     return settings
@@ -135,24 +163,7 @@ def compose_settings(name: str, schema: type[Settings], overrides: Sequence[str]
 
 def stored_settings(name: str, schema: type[Settings], stored: Mapping[str, Any]) -> Settings:
     """The settings of a saved run. One that the recipe has gained since then takes its default."""
-    with _own_hydra():
-        defaults = OmegaConf.to_container(_layers(name, {}), resolve=True)
-    return _validated(schema, {**cast(dict, defaults), **stored})
-
-
-def _overridden_layers(overrides: list[str]) -> dict[str, Any]:
-    try:
-        return cast(dict, OmegaConf.to_container(compose("torchrl_layers", overrides), resolve=True))
-    except (HydraException, OmegaConfBaseException, RecursionError) as error:
-        if len(overrides) > 1:
-            for override in overrides:  # so that the message names only the one at fault
-                _overridden_layers([override])
-        given = " ".join(override.lstrip("+") for override in overrides)
-        if isinstance(error, OverrideParseException) or "Ambiguous value" in str(error):
-            advice = "Write a list as [32,32], and put text with special characters in quotes"
-            raise ConfigError(f"Cannot read {given}. {advice}.") from None
-        reason = str(error.__cause__ or error).partition("\n")[0]
-        raise ConfigError(f"Cannot apply {given}: {reason}") from None
+    return _validated(schema, {**_layers(name), **stored})
 
 
 def _validated(schema: type[Settings], values: Mapping[str, Any]) -> Settings:

@@ -16,7 +16,7 @@ class ProgressDisplay:
 
     def __init__(self, title: str, total_frames: int) -> None:
         text = [TextColumn(f"{{task.{field}}}", markup=False) for field in ("description", "fields[status]")]
-        columns = text[0], BarColumn(), TaskProgressColumn(), text[1], TimeRemainingColumn()
+        columns = text[0], BarColumn(20), TaskProgressColumn(), text[1], TimeRemainingColumn()
         console = Console()
         self._bar = Progress(*columns, console=console, refresh_per_second=4, disable=not console.is_terminal)
         self._task = self._bar.add_task(title, total=total_frames, status="")

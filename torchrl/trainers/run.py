@@ -76,9 +76,9 @@ class Run:
             pause_at = min((before // period + 1) * period for period in periods)
             while self.frames < pause_at and self._round(means):
                 pass
-            self.train_seconds += time.perf_counter() - started
             if self.frames == before:
                 return
+            self.train_seconds += time.perf_counter() - started
             metrics = {
                 "frames": self.frames,
                 "updates": self.updates,
