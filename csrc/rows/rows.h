@@ -32,7 +32,11 @@ inline void copy_strided(char* to, int64_t to_stride, const char* from, int64_t 
 struct Column {
   char* data;
   int64_t row_bytes;
+  int64_t stride;  // from one row to the next, in bytes: the columns of a table may be interleaved
 };
+
+// Asks the system to back this memory with huge pages, which spares random reads most of their TLB misses.
+void prefer_huge_pages(char* data, int64_t bytes);
 
 // out[c][i] = columns[c][index[i]], for indices below `rows`.
 void gather_rows(const std::vector<Column>& columns, int64_t rows, const int64_t* index, int64_t count,

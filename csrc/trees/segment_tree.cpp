@@ -59,7 +59,9 @@ void SegmentTree::update(const int64_t* index, const double* value, int64_t coun
 }
 
 void SegmentTree::search(const double* mass, int64_t* index, int64_t count, bool stratified) const {
-  const double total = nodes[offsets.back()];
+  const double total = root();
+  if (!(total > 0 && std::isfinite(total)))
+    throw std::invalid_argument("Cannot search a sum tree whose total is " + std::to_string(total) + ".");
   for (int64_t i = 0; i < count; ++i)
     if (!(mass[i] >= 0)) throw std::invalid_argument("a mass to search for must be non-negative");
   parallel_for(count, kSearchBlock, [&](int64_t begin, int64_t end) {
@@ -71,9 +73,9 @@ void SegmentTree::search(const double* mass, int64_t* index, int64_t count, bool
     for (size_t level = offsets.size() - 1; level-- > 0;) {
       const int64_t last = offsets[level + 1] - offsets[level] - kFanOut;
       for (int64_t i = begin; i < end; ++i) {
-        const int64_t first_child = std::min(index[i] * kFanOut, last);  // in bounds even if the nodes were damaged
+        const int64_t first_child = std::min(index[i] * kFanOut, last);  // in bounds even during another's update
         index[i] = first_child + descend(nodes + offsets[level] + first_child, left[i - begin]);
-        if (level > 0) __builtin_prefetch(nodes + offsets[level - 1] + index[i] * kFanOut);
+        if (level > 0) __builtin_prefetch(nodes + std::min(offsets[level - 1] + index[i] * kFanOut, offsets[level]));
       }
     }
   });

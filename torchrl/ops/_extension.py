@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -23,6 +23,8 @@ except ImportError as error:
         stacklevel=2,
     )
 
+# The kernels that exist for several dtypes.
+KERNELS: dict[torch.dtype, Any] = {torch.float32: native.float32, torch.float64: native.float64} if native else {}
 _PLAIN_TYPES = (Tensor, nn.Parameter)
 # Tells autograd that native code wrote to these tensors.
 mark_written = torch._C._increment_version
@@ -54,6 +56,7 @@ def is_plain(tensor: Tensor) -> bool:
         and tensor.is_cpu
         and torch._C._has_storage(tensor)
         and not (tensor.is_neg() or tensor.is_conj() or tensor.is_nested)
+        and (tensor.data_ptr() != 0 or tensor.numel() == 0)
     )
 
 
@@ -71,6 +74,30 @@ def address(tensor: Tensor | None, dtype: torch.dtype, shape: Sequence[int] | in
     return tensor.data_ptr()
 
 
+def addresses(tensors: Iterable[Any], dtypes: Iterable[torch.dtype], shapes: Iterable[Any]) -> list[int] | None:
+    """What `address` gives for each tensor, at less cost. None if any needs a closer look."""
+    found = []
+    try:
+        for tensor, dtype, shape in zip(tensors, dtypes, shapes, strict=True):
+            if not (type(tensor) is Tensor and tensor.dtype is dtype and tensor.shape == shape and tensor.is_cpu):
+                return None
+            if not tensor.is_contiguous() or tensor.is_neg() or dtype.is_complex:
+                return None
+            found.append(tensor.data_ptr())
+    except (RuntimeError, ValueError):  # sparse or nested tensors, or too few
+        return None
+    return None if 0 in found else found
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device | str) -> Tensor:
+    """`torch.empty`, for memory that lives long and is read at random places."""
+    with torch.inference_mode(False):
+        tensor = torch.empty(shape, dtype=dtype, device=device)
+    if available() and is_plain(tensor):
+        native.prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
+    return tensor
+
+
 def use_torch_threads() -> None:
     """Call before a threaded kernel."""
     native.set_num_threads(torch.get_num_threads())
@@ -86,10 +113,17 @@ def as_index(index: Any, device: torch.device) -> Tensor:
     return index.contiguous()
 
 
+def values_are_known() -> bool:
+    """False under `torch.compile` and `vmap`, where code cannot branch on what a tensor holds."""
+    return not (torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active())
+
+
 def check_range(index: Tensor, size: int) -> None:
     """The references' twin of the kernels' index check."""
     outside = (index < 0) | (index >= size)
-    if not torch.compiler.is_compiling() and outside.any():
+    if torch.compiler.is_compiling():
+        torch._assert_async(~outside.any(), "an index is out of range")
+    elif values_are_known() and outside.any():
         raise IndexError(f"index {int(index[outside][0])} is out of range: expected 0 <= index < {size}")
 
 

@@ -10,15 +10,17 @@ from torch import Tensor
 
 from torchrl.ops import _extension as ext
 
-_KERNELS = {torch.float32: "float32", torch.float64: "float64"}
-
 
 def reverse_scan(x: Tensor, decay: Tensor | float, dim: int = -1) -> Tensor:
     """`y[t] = x[t] + decay[t] * y[t + 1]` along `dim`. Where `decay` is 0 nothing passes, not even NaN.
 
     The arguments broadcast, and both are differentiable.
     """
-    dtype = torch.result_type(x, decay) if torch.is_tensor(decay) else x.dtype
+    dtype = torch.promote_types(x.dtype, decay.dtype) if isinstance(decay, Tensor) and decay.ndim else x.dtype
+    if dtype.is_complex:
+        raise TypeError(f"The scan takes real numbers, got {dtype}.")
+    if dtype in (torch.float16, torch.bfloat16):  # too coarse for long sums, and for a decay such as 0.99
+        return reverse_scan(x.float(), decay, dim).to(dtype)
     dtype = dtype if dtype.is_floating_point else torch.get_default_dtype()
     x, decay = torch.broadcast_tensors(x.to(dtype), torch.as_tensor(decay, dtype=dtype, device=x.device))
     dim = _positive_dim(dim, x)
@@ -76,18 +78,19 @@ def _scan_natively(x: Tensor, decay: Tensor, dim: int, reverse: bool) -> Tensor:
     y = torch.empty_like(x)
     ext.use_torch_threads()
     arrays = ext.address(x, dtype, shape), ext.address(decay, dtype, shape), y.data_ptr()
-    getattr(ext.native, _KERNELS[dtype]).scan(*_slabs(shape, dim), *arrays, reverse)
+    ext.KERNELS[dtype].scan(*_slabs(shape, dim), *arrays, reverse)
     return y
 
 
 def _is_native(*tensors: Tensor) -> bool:
-    return ext.available() and tensors[0].dtype in _KERNELS and all(map(ext.is_plain, tensors))
+    return ext.available() and tensors[0].dtype in ext.KERNELS and all(map(ext.is_plain, tensors))
 
 
 def _positive_dim(dim: int, tensor: Tensor) -> int:
-    if not -tensor.ndim <= dim < tensor.ndim:
+    ndim = tensor.ndim
+    if not -ndim <= dim < ndim:
         raise IndexError(f"Dimension {dim} is out of range for a tensor of shape {list(tensor.shape)}.")
-    return dim % tensor.ndim
+    return dim % ndim
 
 
 def _slabs(shape: torch.Size, dim: int) -> tuple[int, int, int]:
@@ -112,6 +115,7 @@ def gae(
     fused = _lambda_returns_natively(gamma, lmbda, value, next_value, reward, done, terminated, dim)
     if fused is not None:
         return fused
+    _require_one_device(reward, value, next_value, done, terminated)
     error = reward + gamma * torch.where(terminated, 0, next_value) - value
     advantage = reverse_scan(error, (~(done | terminated)).to(error.dtype) * (gamma * lmbda), dim)
     return advantage, advantage + value
@@ -130,10 +134,16 @@ def td_lambda(
     fused = _lambda_returns_natively(gamma, lmbda, None, next_value, reward, done, terminated, dim)
     if fused is not None:
         return fused[1]
+    _require_one_device(reward, next_value, done, terminated)
     next_value = torch.where(terminated, 0, next_value)
     goes_on = ~(done | terminated) & _one_step_later(torch.ones_like(done), dim)
     decay = goes_on.to(next_value.dtype if next_value.is_floating_point() else reward.dtype) * (gamma * lmbda)
     return reverse_scan(reward + (gamma - decay) * next_value, decay, dim)
+
+
+def _require_one_device(*tensors: Tensor) -> None:
+    if any(tensor.device != tensors[0].device for tensor in tensors):
+        raise ValueError(f"Expected tensors on one device, got {[str(tensor.device) for tensor in tensors]}.")
 
 
 def _lambda_returns_natively(
@@ -148,22 +158,27 @@ def _lambda_returns_natively(
 ) -> tuple[Tensor, Tensor] | None:
     """One pass over the data, for the usual case: scalar γ and λ, one dtype and shape, no gradient. Else None."""
     dtype, shape = reward.dtype, reward.shape
-    if not ext.available() or dtype not in _KERNELS:
+    if not ext.available() or dtype not in ext.KERNELS:
         return None
     for factor in (gamma, lmbda):
         if isinstance(factor, Tensor) and (factor.ndim > 0 or factor.requires_grad):
             return None
-    floats = (reward, value, next_value)
-    if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in floats):
+    # Without `value`, the reward stands in for it until the addresses are known.
+    tensors = [reward, reward if value is None else value, next_value, done, terminated]
+    if (reward.requires_grad or tensors[1].requires_grad or next_value.requires_grad) and torch.is_grad_enabled():
         return None
-    try:
-        arrays = [ext.address(tensor, dtype, shape) for tensor in floats]
-        arrays += ext.address(done, torch.bool, shape), ext.address(terminated, torch.bool, shape)
-    except ValueError:
+    dtypes, shapes = (dtype, dtype, dtype, torch.bool, torch.bool), (shape,) * 5
+    arrays = ext.addresses(tensors, dtypes, shapes)
+    if arrays is None and all(map(ext.is_plain, tensors)):
+        tensors = [tensor.contiguous() for tensor in tensors]
+        reward, arrays = tensors[0], ext.addresses(tensors, dtypes, shapes)
+    if arrays is None:
         return None
+    if value is None:
+        arrays[1] = 0
     advantage, target = torch.empty_like(reward), torch.empty_like(reward)
     ext.use_torch_threads()
-    getattr(ext.native, _KERNELS[dtype]).lambda_returns(
+    ext.KERNELS[dtype].lambda_returns(
         *_slabs(shape, _positive_dim(dim, reward)),
         *arrays,
         float(gamma),

@@ -24,7 +24,7 @@ class _SegmentTree:
         while len(self._offsets) == 1 or size > 1:
             size = -(-size // _FAN_OUT)
             self._offsets.append(self._offsets[-1] + size * _FAN_OUT)
-        self._nodes = torch.full((self._offsets[-1] + 1,), self._neutral, dtype=torch.float64, device=device)
+        self._nodes = ext.empty((self._offsets[-1] + 1,), torch.float64, device).fill_(self._neutral)
 
     def __len__(self) -> int:
         return self._capacity
@@ -34,13 +34,8 @@ class _SegmentTree:
         if isinstance(index, slice):
             return self._nodes[: self._capacity][index].clone()
         index = ext.as_index(index, self._nodes.device)
-        if not self._is_native(index):
-            ext.check_range(index, self._capacity)
-            return self._nodes.take(index)
-        leaves, count = torch.empty_like(index, dtype=torch.float64), index.numel()
-        rows = ext.address(index, torch.int64, count)
-        ext.native.gather_rows([self._address()], [8], self._capacity, rows, count, [leaves.data_ptr()])
-        return leaves
+        ext.check_range(index, self._capacity)
+        return self._nodes.take(index)
 
     def update(self, index: Any, value: Any) -> None:
         """Sets the leaves at `index`. Of repeated indices the last wins. A bad index or value changes nothing."""
@@ -50,7 +45,7 @@ class _SegmentTree:
             if value.numel() != 1:
                 raise ValueError(f"Expected one value or shape {list(index.shape)}, got {list(value.shape)}.")
             value = value.reshape(()).expand(index.shape).contiguous()
-        if not self._is_native(index):
+        if not self._is_native(index, value):
             return self._update_reference(index.flatten(), value.flatten())
         count = index.numel()
         arrays = ext.address(index, torch.int64, count), ext.address(value, torch.float64, count)
@@ -60,8 +55,8 @@ class _SegmentTree:
         value = torch.as_tensor(value, dtype=torch.float64, device=self._nodes.device)
         return (value.detach() if value.requires_grad else value).contiguous()
 
-    def _is_native(self, argument: Tensor) -> bool:
-        return ext.available() and ext.is_plain(argument)
+    def _is_native(self, *arguments: Tensor) -> bool:
+        return ext.available() and all(map(ext.is_plain, arguments))
 
     def _address(self) -> int:
         return ext.address(self._nodes, torch.float64, self._offsets[-1] + 1)
@@ -71,7 +66,7 @@ class _SegmentTree:
 
     def _update_reference(self, index: Tensor, value: Tensor) -> None:
         ext.check_range(index, self._capacity)
-        if not torch.compiler.is_compiling():
+        if ext.values_are_known():
             self._check_values(value)
         self._nodes[index] = value[ext.last_occurrences(index)]
         for level in range(len(self._offsets) - 1):
@@ -103,8 +98,6 @@ class SumTree(_SegmentTree):
         return self._search(self._as_values(uniform), stratified=True)
 
     def _search(self, mass: Tensor, stratified: bool) -> Tensor:
-        if not torch.compiler.is_compiling() and not 0 < self.total() < math.inf:
-            raise ValueError(f"Cannot search a sum tree whose total is {self.total()}.")
         if not self._is_native(mass):
             return self._search_reference(mass.flatten(), stratified).view(mass.shape)
         index, count = torch.empty_like(mass, dtype=torch.int64), mass.numel()
@@ -114,8 +107,11 @@ class SumTree(_SegmentTree):
         return index
 
     def _search_reference(self, mass: Tensor, stratified: bool) -> Tensor:
-        if not torch.compiler.is_compiling() and not (mass >= 0).all():
-            raise ValueError("a mass to search for must be non-negative")
+        if ext.values_are_known():
+            if not 0 < self.total() < math.inf:
+                raise ValueError(f"Cannot search a sum tree whose total is {self.total()}.")
+            if not (mass >= 0).all():
+                raise ValueError("a mass to search for must be non-negative")
         if stratified:
             mass = (torch.arange(len(mass), device=mass.device) + mass) / len(mass) * self._nodes[-1]
         index = torch.zeros_like(mass, dtype=torch.int64)
