@@ -1,11 +1,7 @@
 """Replay buffers, each a storage, a sampler and a writer."""
 
-from torchrl.data.replay_buffers.buffers import (
-    PrioritizedReplayBuffer,
-    ReplayBuffer,
-    TensorDictPrioritizedReplayBuffer,
-    TensorDictReplayBuffer,
-)
+from torchrl.data.replay_buffers.buffers import ReplayBuffer
+from torchrl.data.replay_buffers.prioritized import PrioritizedReplayBuffer, TensorDictPrioritizedReplayBuffer
 from torchrl.data.replay_buffers.samplers import PrioritizedSampler, RandomSampler, Sampler, SamplerWithoutReplacement
 from torchrl.data.replay_buffers.storages import (
     LazyMemmapStorage,
@@ -14,6 +10,7 @@ from torchrl.data.replay_buffers.storages import (
     Storage,
     TensorStorage,
 )
+from torchrl.data.replay_buffers.tensordict_buffer import TensorDictReplayBuffer
 from torchrl.data.replay_buffers.writers import RoundRobinWriter, Writer
 
 __all__ = [

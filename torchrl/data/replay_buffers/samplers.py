@@ -5,15 +5,18 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from torchrl._checks import one_of
+from torchrl._checks import one_of, whole_number
 from torchrl.data.replay_buffers.storages import Storage
-from torchrl.ops import MinTree, SumTree
+from torchrl.ops import MinTree, Priorities
+from torchrl.ops._extension import as_index, check_range
+from torchrl.ops.priorities import priority_masses
 
 __all__ = ["PrioritizedSampler", "RandomSampler", "Sampler", "SamplerWithoutReplacement"]
+
+_CPU = torch.device("cpu")
 
 
 class Sampler:
@@ -27,6 +30,7 @@ class Sampler:
         raise NotImplementedError
 
     def add(self, index: int) -> None:
+        """Called after one new item was written at `index`."""
         self.extend(torch.tensor([index]))
 
     def extend(self, index: Tensor) -> None:
@@ -46,7 +50,7 @@ class RandomSampler(Sampler):
     """Uniform, with replacement."""
 
     def sample(self, storage: Storage, batch_size: int) -> tuple[Any, dict[str, Any]]:
-        return storage._unravel(torch.randint(len(storage), (batch_size,), generator=self._rng, device="cpu")), {}
+        return storage._unravel(torch.randint(len(storage), (batch_size,), generator=self._rng, device=_CPU)), {}
 
 
 class SamplerWithoutReplacement(Sampler):
@@ -103,16 +107,30 @@ class PrioritizedSampler(Sampler):
         for name, value in {"alpha": alpha, "beta": beta, "eps": eps}.items():
             if not 0 <= value < math.inf:
                 raise ValueError(f"{name} must be finite and non-negative, got {value}.")
-        self.alpha, self.beta, self.eps, self.dtype = alpha, beta, eps, dtype
+        if not dtype.is_floating_point:
+            raise ValueError(f"dtype is that of the weights, so it must be a float type, got {dtype}.")
+        self._alpha, self.beta, self.eps, self.dtype = float(alpha), float(beta), float(eps), dtype
         self.reduction = one_of("reduction", reduction, self._REDUCTIONS)
         self.max_priority_within_buffer = max_priority_within_buffer
-        self.max_capacity, self.device = max_capacity, torch.device(device or "cpu")
+        self.max_capacity, self.device = whole_number("max_capacity", max_capacity), torch.device(device or _CPU)
         self._empty()
 
+    @property
+    def alpha(self) -> float:
+        """Setting it applies to the stored priorities too."""
+        return self._alpha
+
+    @alpha.setter
+    def alpha(self, alpha: float) -> None:
+        if not 0 <= alpha < math.inf:
+            raise ValueError(f"alpha must be finite and non-negative, got {alpha}.")
+        state, power = self.state_dict(), alpha / self._alpha if self._alpha else 1  # at 0, every p is 1
+        self.load_state_dict({**state, "p": state["p"] ** power, "largest": self._largest**power, "alpha": alpha})
+
     def _empty(self) -> None:
-        self._sums, self._mins = SumTree(self.max_capacity), MinTree(self.max_capacity)
+        self._masses = Priorities(self.max_capacity)
         self._negated = MinTree(self.max_capacity) if self.max_priority_within_buffer else None
-        self._largest: float | None = None  # like the trees, it holds p, not the raw priority
+        self._largest = (1 + self.eps) ** self._alpha  # a p, not a raw priority
         self._filled = 0
 
     def _reserve(self, capacity: int) -> None:
@@ -121,78 +139,81 @@ class PrioritizedSampler(Sampler):
             state, self.max_capacity = self.state_dict(), capacity
             self.load_state_dict(state)
 
-    def sample(self, storage: Storage, batch_size: int) -> tuple[Any, dict[str, Any]]:
-        if self._filled < len(storage):  # items that were there before the buffer was
+    def _cover(self, storage: Storage) -> None:
+        """Gives the default priority to items that reached the storage by another way than this sampler's buffer."""
+        if self._filled < len(storage):
             self.extend(torch.arange(self._filled, len(storage)))
-        index = self._sums.search_stratified(torch.rand(batch_size, dtype=torch.float64, generator=self._rng))
-        weight = torch.from_numpy((self._mins.min() / self._sums[index].numpy()) ** self.beta)
-        return storage._unravel(index), {"priority_weight": weight.to(self.device, self.dtype)}
+
+    def sample(self, storage: Storage, batch_size: int) -> tuple[Any, dict[str, Any]]:
+        self._cover(storage)
+        # Independent draws: stratified ones come sorted by slot, which would bias any part of the batch.
+        uniform = torch.rand(batch_size, dtype=torch.float64, generator=self._rng, device=_CPU)
+        index, weight = self._masses.draw(uniform, self.beta, self.dtype)
+        return storage._unravel(index), {"priority_weight": weight if self.device == _CPU else weight.to(self.device)}
 
     def extend(self, index: Tensor) -> None:
-        if not len(index):
-            return
+        mass = self._largest
         if self._negated is not None:
             self._negated.update(index, math.inf)
-            self._largest = -self._negated.min() if self._negated.min() < 0 else None
-        self._store(index, np.full(len(index), self._largest or (1 + self.eps) ** self.alpha))
-        self._filled = max(self._filled, int(index.numpy().max()) + 1)
+            mass = -self._negated.min() if self._negated.min() < 0 else (1 + self.eps) ** self._alpha
+            self._negated.update(index, -mass)
+        self._filled = max(self._filled, self._masses.fill(index, mass) + 1)
 
-    def checked_priority(self, priority: Any, count: int) -> np.ndarray:
-        """One p for each of `count` items. Raises if a priority is NaN, infinite or negative."""
-        priority = torch.as_tensor(priority, dtype=torch.float64)
-        if priority.numel() not in (1, count):
-            if priority.ndim < 2 or len(priority) != count:
-                raise ValueError(
-                    f"Expected one priority, or one for each of {count} items, got {list(priority.shape)}."
-                )
-            _largest_valid(priority.numpy(force=True))
-            priority = self._REDUCTIONS[self.reduction](priority.flatten(1), 1)  # type: ignore[operator]
-        values = priority.numpy(force=True).reshape(-1)
-        if count and (_largest_valid(values) + self.eps) > 1e290 ** (1 / max(self.alpha, 1)):
-            raise ValueError(f"A priority of {values.max()} is too large: their sum would overflow.")
-        values = (values + self.eps) ** self.alpha
-        return values if len(values) == count else values.repeat(count)
+    def _one_each(self, priority: Any, count: int) -> Tensor:
+        """One priority for each of `count` items, from one for all, or from several for each."""
+        if not isinstance(priority, Tensor):
+            priority = torch.tensor(priority, dtype=torch.float64)
+        if (size := priority.numel()) == count:
+            return priority
+        if size != 1 and (priority.ndim < 2 or len(priority) != count):
+            raise ValueError(f"Expected one priority, or one for each of {count} items, got {list(priority.shape)}.")
+        priority_masses(priority, self.eps, self._alpha)  # the reduction could hide a bad one
+        if size == 1:
+            return priority.reshape(1).repeat(count)
+        return self._REDUCTIONS[self.reduction](priority.flatten(1).double(), 1)  # type: ignore[operator]
 
-    def update_priority(self, index: Any, priority: Any) -> None:
-        """Sets the priorities of filled slots. After a bad index or priority, none has changed."""
-        index = torch.as_tensor(index).reshape(-1).cpu()
-        values = self.checked_priority(priority, len(index))
-        if not len(index):
-            return
-        slots = index.numpy()
-        if slots.min() < 0 or slots.max() >= self._filled:
-            bad = slots[(slots < 0) | (slots >= self._filled)][0]
-            raise IndexError(f"Cannot set the priority at index {bad}: {self._filled} slots are filled.")
-        self._store(index, values)
-        self._largest = max(self._largest or 0.0, float(values.max()))
+    def _check(self, priority: Tensor, count: int) -> None:
+        """Raises what `update_priority` would for these priorities."""
+        priority_masses(self._one_each(priority, count), self.eps, self._alpha)
 
-    def _store(self, index: Tensor, values: np.ndarray) -> None:
-        tensor = torch.from_numpy(values)
-        self._sums.update(index, tensor)
-        # An item that can never be sampled must not set the scale of the weights.
-        self._mins.update(index, tensor if values.all() else tensor.where(tensor > 0, math.inf))
+    def update_priority(self, index: Any, priority: Any, *, storage: Storage | None = None) -> None:
+        """Sets the priorities of filled slots. After a bad index or priority, none has changed.
+
+        An index with several dimensions needs its `storage`.
+        """
+        if storage is not None:
+            self._cover(storage)
+            index = flat_positions(storage, index)
+        index = as_index(index, _CPU)
+        priority = self._one_each(priority, index.numel())
+        self._largest = max(self._largest, self._masses.update(index, priority, self.eps, self._alpha, self._filled))
         if self._negated is not None:
-            self._negated.update(index, -tensor)
+            self._negated.update(index, -self._masses[index])
 
     def state_dict(self) -> dict[str, Any]:
-        return {"p": self._sums[: self._filled], "largest": self._largest, "alpha": self.alpha, "beta": self.beta}
+        return {"p": self._masses[: self._filled], "largest": self._largest, "alpha": self._alpha, "beta": self.beta}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if len(state["p"]) > self.max_capacity:
-            raise ValueError(f"{len(state['p'])} saved priorities do not fit in a sampler of {self.max_capacity}.")
-        self._empty()
-        self._store(torch.arange(len(state["p"])), state["p"].numpy())
-        self._filled, self._largest, self.alpha, self.beta = (
-            len(state["p"]),
-            state["largest"],
-            state["alpha"],
-            state["beta"],
-        )
+        size = len(state["p"])
+        masses, slots = Priorities(max(size, self.max_capacity)), torch.arange(size)
+        masses.update(slots, state["p"], eps=0, alpha=1, limit=size)
+        self._largest, self._alpha, self.beta = state["largest"], float(state["alpha"]), state["beta"]
+        self._masses, self._filled, self.max_capacity = masses, size, len(masses)
+        if self._negated is not None:
+            self._negated = MinTree(self.max_capacity)
+            self._negated.update(slots, -state["p"])
 
 
-def _largest_valid(priorities: np.ndarray) -> float:
-    largest = priorities.max()
-    if not (priorities.min() >= 0 and largest < math.inf):
-        bad = priorities[~((priorities >= 0) & np.isfinite(priorities))][0]
-        raise ValueError(f"A priority must be finite and non-negative, got {bad}.")
-    return largest
+def flat_positions(storage: Storage, index: Any) -> Any:
+    """An index as `extend` and `sample` give it (`[..., ndim]`, or a tuple of tensors), as the sampler's positions."""
+    if storage.ndim == 1:
+        return index
+    parts = index if isinstance(index, tuple) else as_index(index, _CPU).unbind(-1)
+    if len(parts) != storage.ndim:
+        raise IndexError(f"Expected {storage.ndim} coordinates for each item, got {len(parts)}.")
+    positions = torch.tensor(0)
+    for part, size in zip(parts, storage.shape, strict=True):
+        part = as_index(part, _CPU)
+        check_range(part, size)
+        positions = positions * size + part
+    return positions

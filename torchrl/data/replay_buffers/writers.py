@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import is_tensor_collection
 from torch import Tensor
@@ -20,6 +21,7 @@ class Writer:
     """Puts items in a storage. Subclasses define `add` and `extend`, which return the rows written."""
 
     _storage: Storage
+    _write_count = 0
 
     def __init__(self, compilable: bool = False) -> None:
         self._write_count = 0
@@ -63,9 +65,9 @@ class RoundRobinWriter(Writer):
         if 0 in shape:
             return torch.arange(0)
         count, capacity = shape[0], storage._rows_for(shape)
-        rows = torch.arange(start, start + count)
+        rows = torch.from_numpy(np.arange(start, start + count, dtype=np.int64))  # quicker than torch.arange
         if start + count <= capacity:
-            storage.set(slice(start, start + count), data)
+            storage._set_run(start, shape, data)
         else:
             rows %= capacity
             # A batch longer than the storage overwrites its own beginning. Ascending rows leave no gap on the way.
@@ -88,7 +90,9 @@ class RoundRobinWriter(Writer):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self._cursor = state["cursor"]
+        # The storage may differ in size from the one that was saved. While it has room, nothing is overwritten.
+        filled, capacity = self._storage.shape[0], self._storage._rows_for(())
+        self._cursor = state["cursor"] % capacity if filled == capacity else filled
 
 
 def _reordered(data: Any, order: Tensor) -> Any:

@@ -2,25 +2,44 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import functools
 import numbers
 import sys
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
-from tensordict import is_tensor_collection, maybe_dense_stack
+from tensordict import TensorDict, is_tensor_collection, maybe_dense_stack
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from torchrl._checks import whole_number
+from torchrl.data._layout import Layout
+from torchrl.ops._extension import as_index
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+def never_compiled(method: _Method) -> _Method:
+    """Keeps `torch.compile` out: it cannot write to interleaved columns, and the kernels are quicker anyway.
+
+    `torch.compiler.disable` as a decorator would import the compiler along with the library.
+    """
+
+    @functools.wraps(method)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return (torch.compiler.disable(method) if torch.compiler.is_compiling() else method)(*args, **kwargs)
+
+    return cast(_Method, wrapper)
 
 
 def stack_items(items: list[Any]) -> Any:
     """Stacks TensorDicts, tensors, arrays, numbers and pytrees of them. Anything else stays a list."""
     if items and all(map(is_tensor_collection, items)):
-        return maybe_dense_stack(items)
+        return _stack_tensordicts(items)
     flattened = [pytree.tree_flatten(item, is_leaf=is_tensor_collection) for item in items]
     if not items or any(tree != flattened[0][1] for _, tree in flattened):
         return items
@@ -36,8 +55,23 @@ def stack_items(items: list[Any]) -> Any:
     return pytree.tree_unflatten([stack(column) for column in columns], flattened[0][1])
 
 
+def _stack_tensordicts(items: list[Any]) -> Any:
+    first = items[0]
+    layout = Layout.of(first)
+    if layout is not None and not any(first.names):
+        rows = [layout.flatten(item) for item in items]
+        if None not in rows and len({(item.batch_size, item.device) for item in items}) == 1:
+            # Items of different shapes, or with text, need tensordict's lazy stack.
+            with contextlib.suppress(RuntimeError, TypeError):
+                leaves = [torch.stack(column) for column in zip(*rows, strict=True)]
+                return layout.build(leaves, torch.Size([len(items), *first.batch_size]), first.device)
+    return maybe_dense_stack(items)
+
+
 def leading_shape(data: Any, ndim: int) -> tuple[int, ...]:
     """The first `ndim` dimensions of a batch: a list of items, a TensorDict, a tensor or a pytree of them."""
+    if type(data) is TensorDict and len(batch_size := tuple(data.batch_size)) >= ndim:
+        return batch_size[:ndim]
     if isinstance(data, list):
         return (len(data),)
     leaves = [data] if is_tensor_collection(data) else pytree.tree_leaves(data, is_leaf=is_tensor_collection)
@@ -55,7 +89,7 @@ class Storage:
 
     ndim = 1
 
-    def __init__(self, max_size: int) -> None:
+    def __init__(self, max_size: int, *, compilable: bool = False) -> None:
         self.max_size = whole_number("max_size", max_size)
 
     def set(self, cursor: Any, data: Any) -> None:
@@ -69,7 +103,17 @@ class Storage:
         raise NotImplementedError
 
     def _empty(self) -> None:
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} must define `_empty` to be emptied.")
+
+    def state_dict(self) -> dict[str, Any]:
+        raise NotImplementedError(f"{type(self).__name__} must define `state_dict` to be saved.")
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        raise NotImplementedError(f"{type(self).__name__} must define `load_state_dict` to be loaded.")
+
+    def _set_run(self, start: int, shape: tuple[int, ...], data: Any) -> None:
+        """`set` at consecutive rows, for a batch of this leading shape."""
+        self.set(torch.arange(start, start + shape[0], device="cpu"), data)
 
     def __getitem__(self, index: Any) -> Any:
         return self.get(index)
@@ -99,8 +143,18 @@ class Storage:
 
     def _positions(self, index: Any) -> Tensor:
         """The flat positions that any index of the filled part selects."""
-        if self.ndim == 1 and isinstance(index, slice):
-            return torch.arange(*index.indices(len(self))) if range(len(self))[index] else torch.arange(0)
+        if self.ndim == 1:
+            size = len(self)
+            if isinstance(index, slice):
+                return torch.arange(*index.indices(size)) if range(size)[index] else torch.arange(0)
+            if isinstance(index, numbers.Integral | list | range | np.ndarray | Tensor):
+                index = torch.as_tensor(index, device="cpu")
+                if index.dtype is not torch.bool:
+                    index = as_index(index, index.device)
+                    positions = index.where(index >= 0, index + size)
+                    if (outside := (positions < 0) | (positions >= size)).any():
+                        raise IndexError(f"index {int(index[outside][0])} is out of range for {size} stored items")
+                    return positions
         shape, stride = self.shape, 1
         positions = torch.tensor(0)
         for dim in reversed(range(self.ndim)):
@@ -126,13 +180,16 @@ class ListStorage(Storage):
         if isinstance(cursor, slice):
             slots = list(range(self.max_size)[cursor] if cursor.stop is not None else range(len(self))[cursor])
         else:
-            slots = torch.as_tensor(cursor).tolist()
+            cursor = torch.as_tensor(cursor, device="cpu")
+            cursor = self._positions(cursor) if cursor.dtype is torch.bool else as_index(cursor, cursor.device)
+            slots = cursor.tolist()
         slots, items = ([slots], [data]) if isinstance(slots, int) else (slots, _unbind(data))
         if len(items) != len(slots):
             raise ValueError(f"Got {len(items)} items for {len(slots)} indices.")
         filled = len(self)
+        slots = [slot + filled if -filled <= slot < 0 else slot for slot in slots]
         for slot in slots:
-            if not -len(self) <= slot < min(filled + 1, self.max_size):
+            if not 0 <= slot < min(filled + 1, self.max_size):
                 raise IndexError(f"Cannot write at {slot}: the storage holds {filled} of {self.max_size} items.")
             filled = max(filled, slot + 1)
         if self.device is not None:
@@ -144,13 +201,11 @@ class ListStorage(Storage):
                 self._storage[slot] = item
 
     def get(self, index: Any) -> Any:
-        if not isinstance(index, int | slice):
-            index = torch.as_tensor(index)
-            index = (self._positions(index) if index.dtype is torch.bool else index).tolist()
-        try:
-            return [self._storage[i] for i in index] if isinstance(index, list) else self._storage[index]
-        except IndexError:
-            raise IndexError(f"index {index} is out of range for a storage that holds {len(self)} items") from None
+        slots = self._positions(index).tolist()
+        return [self._item(slot) for slot in slots] if isinstance(slots, list) else self._storage[slots]
+
+    def _item(self, slot: int | list) -> Any:
+        return stack_items(list(map(self._item, slot))) if isinstance(slot, list) else self._storage[slot]
 
     def _empty(self) -> None:
         self._storage = []
@@ -165,7 +220,9 @@ class ListStorage(Storage):
 
 
 def _unbind(data: Any) -> list[Any]:
-    if isinstance(data, list | Tensor) or is_tensor_collection(data):
-        return list(data)
+    if isinstance(data, list):
+        return data
+    if isinstance(data, Tensor) or is_tensor_collection(data):
+        return list(data.unbind(0))
     leaves, tree = pytree.tree_flatten(data, is_leaf=is_tensor_collection)
     return [pytree.tree_unflatten(row, tree) for row in zip(*leaves, strict=True)]

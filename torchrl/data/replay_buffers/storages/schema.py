@@ -82,6 +82,8 @@ def _plain(data: TensorDictBase, path: tuple[str, ...] = ()) -> TensorDict:
 class _PytreeSchema(Schema):
     def __init__(self, batch: Any) -> None:
         with_paths, self._tree = pytree.tree_flatten_with_path(batch)
+        if not with_paths:
+            raise ValueError("Cannot store an item that holds no tensor.")
         self.names = [f"data{pytree.keystr(path)}" for path, _ in with_paths]
 
     def flatten(self, data: Any) -> list[Tensor]:

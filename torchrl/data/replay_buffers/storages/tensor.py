@@ -7,14 +7,15 @@ import numbers
 from typing import Any
 
 import torch
-from tensordict import is_tensor_collection
+from tensordict import TensorDict, is_tensor_collection
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from torchrl._checks import whole_number
-from torchrl.data.replay_buffers.storages.base import Storage, leading_shape, stack_items
+from torchrl.data.replay_buffers.storages.base import Storage, leading_shape, never_compiled, stack_items
 from torchrl.data.replay_buffers.storages.schema import Schema, as_tensor
-from torchrl.ops import RowTable
+from torchrl.ops._extension import as_index
+from torchrl.ops.rows import RowTable, describe, empty_bytes, interleaved_columns, is_dense
 
 
 class TensorStorage(Storage):
@@ -25,12 +26,19 @@ class TensorStorage(Storage):
     """
 
     def __init__(
-        self, storage: Any, max_size: int | None = None, *, device: Any = "cpu", ndim: int = 1, compilable: bool = False
+        self,
+        storage: Any,
+        max_size: int | None = None,
+        *,
+        device: Any = "auto",
+        ndim: int = 1,
+        compilable: bool = False,
     ) -> None:
         self.ndim = whole_number("ndim", ndim)
         self.device = device if device == "auto" else torch.device(device or "cpu")
         self._table: RowTable | None = None
         self._inner: tuple[int, ...] = ()  # the dimensions of the storage after the first
+        self._width = 1  # their product
         self._filled_rows = 0
         if storage is None:
             super().__init__(max_size)  # type: ignore[arg-type]
@@ -40,29 +48,61 @@ class TensorStorage(Storage):
             raise ValueError(f"max_size is {max_size}, but the storage has {math.prod(shape)} items.")
         super().__init__(math.prod(shape))
         schema = Schema.of(storage, self.ndim)
-        leaves = schema.flatten(storage)
-        self._adopt(schema, [leaf.detach().flatten(0, self.ndim - 1) for leaf in leaves], shape[1:])
+        leaves = [leaf.detach() for leaf in schema.flatten(storage)]
+        columns = [leaf.flatten(0, self.ndim - 1) for leaf in leaves]
+        for name, leaf, column in zip(schema.names, leaves, columns, strict=True):
+            if column.data_ptr() != leaf.data_ptr() or (len(column) > 1 and column.numel() and not column.stride(0)):
+                raise ValueError(f"The rows of {name!r} cannot be written in place. Pass it through `contiguous`.")
+            if self.device != "auto" and self.device.type != leaf.device.type:
+                raise ValueError(f"device is {self.device}, but {name!r} is on {leaf.device}.")
+        self._adopt(schema, columns, shape[1:])
         self._filled_rows = shape[0]
 
+    def __getstate__(self) -> dict[str, Any]:
+        # Only the filled part travels, and each tensor apart: pickle cannot keep views of one block together.
+        filled = None if self._table is None else self._table.gather(torch.arange(len(self)))
+        return {**vars(self), "_table": None, "_columns": filled}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if (filled := state["_columns"]) is not None:
+            self._make_table(self._schema, filled, 1, self._inner, filled[0].device)
+            self._require_table().write(0, filled, filled[0].shape[:1])
+
     def _adopt(self, schema: Schema, columns: list[Tensor], inner: tuple[int, ...]) -> None:
-        self._schema, self._columns, self._table, self._inner = schema, columns, RowTable(columns), inner
+        self._schema, self._columns, self._table = schema, columns, RowTable(columns)
+        self._inner, self._width = inner, math.prod(inner)
         self.device, self.max_size = columns[0].device, len(columns[0])
 
-    def _allocate(self, name: Any, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-        # Untouched pages cost no memory, and rows that were never written cannot be read.
-        return torch.empty(shape, dtype=dtype, device=device)
+    def _allocate(self, size: int, device: torch.device) -> Tensor:
+        """`size` bytes. They need no clearing, since rows that were never written cannot be read."""
+        return empty_bytes(size, device)
 
-    def _initialise(self, batch: Any, shape: tuple[int, ...]) -> None:
-        inner = shape[1:] if self.ndim > 1 else ()
-        schema, size = Schema.of(batch, len(shape)), self._rows_for((0, *inner)) * math.prod(inner)
-        leaves = schema.flatten(batch)
-        device = leaves[0].device if self.device == "auto" else self.device
-        with torch.inference_mode(False):
-            columns = [
-                self._allocate(name, (size, *leaf.shape[len(shape) :]), leaf.dtype, device)
-                for name, leaf in zip(schema.names, leaves, strict=True)
-            ]
-        self._adopt(schema, columns, inner)
+    def _make_table(
+        self, schema: Schema, leaves: list[Tensor], leading: int, inner: tuple[int, ...], device: torch.device
+    ) -> None:
+        like = [(leaf.shape[leading:], leaf.dtype) for leaf in leaves]
+        size = self._rows_for((0, *inner)) * math.prod(inner)
+        self._adopt(schema, interleaved_columns(size, like, lambda size: self._allocate(size, device)), inner)
+
+    def _initialise(self, data: Any, rows: tuple[int, ...]) -> None:
+        """Allocates for the first write, of one row or of `rows`. A write that cannot succeed must fix nothing."""
+        leading = len(rows) + self.ndim - 1
+        schema = Schema.of(data, leading)
+        leaves = schema.flatten(data)
+        shape = tuple((data if is_tensor_collection(data) else leaves[0]).shape[:leading])
+        for name, leaf in zip(schema.names, leaves, strict=True):
+            if not is_dense(leaf) or leaf.is_meta:
+                raise TypeError(f"Cannot write {name!r}: a tensor storage holds dense tensors with values.")
+            if len(shape) != leading or leaf.shape[:leading] != shape or shape[: len(rows)] != rows or 0 in shape:
+                raise ValueError(
+                    f"Cannot write {name!r} of shape {list(leaf.shape)}: expected {leading} leading dimension(s) that "
+                    f"all tensors share, starting with {list(rows)}."
+                )
+        inner = shape[len(rows) :]
+        if math.prod(rows) > self._rows_for((0, *inner)):
+            raise IndexError(f"{math.prod(shape)} items do not fit in a storage of {self.max_size}.")
+        self._make_table(schema, leaves, leading, inner, leaves[0].device if self.device == "auto" else self.device)
 
     @property
     def initialized(self) -> bool:
@@ -73,14 +113,15 @@ class TensorStorage(Storage):
         return torch.Size([self._filled_rows, *self._inner])
 
     def __len__(self) -> int:
-        return self._filled_rows * math.prod(self._inner)
+        return self._filled_rows * self._width
 
     def _rows_for(self, shape: tuple[int, ...]) -> int:
-        return -(-self.max_size // math.prod(self._inner if self.initialized else shape[1:]))
+        return -(-self.max_size // (math.prod(shape[1:]) if self._table is None else self._width))
 
     @property
     def _storage(self) -> Any:
         """A view of the whole storage, unfilled rows included."""
+        self._require_table()
         shape = torch.Size([self._rows_for(()), *self._inner])
         view = self._schema.build([column.unflatten(0, shape) for column in self._columns], shape, self.device)
         return view.lock_() if is_tensor_collection(view) else view
@@ -88,86 +129,83 @@ class TensorStorage(Storage):
     def _collate(self, items: Any) -> Any:
         return items
 
-    def _positions(self, index: Any) -> Tensor:
-        if self.ndim == 1 and isinstance(index, numbers.Integral):
-            return torch.tensor(int(index) + len(self) if -len(self) <= int(index) < 0 else index)
-        return super()._positions(index)
-
     def get(self, index: Any) -> Any:
         """A copy of the items at `index`. Negative indices count from the end of the filled part."""
-        if self._table is None:
-            raise IndexError("The storage is empty.")
+        table = self._require_table()
         if self.ndim == 1 and type(index) is Tensor and index.dtype is torch.int64:
             try:
-                return self._schema.build(self._table.gather(index, self._filled_rows), index.shape, self.device)
+                return self._schema.build(table.gather(index, self._filled_rows), index.shape, self.device)
             except IndexError:
                 pass  # it may be negative, and still valid
         positions = self._positions(index)
-        return self._schema.build(self._table.gather(positions, len(self)), positions.shape, self.device)
+        return self._schema.build(table.gather(positions, len(self)), positions.shape, self.device)
 
+    @never_compiled
     def set(self, cursor: Any, data: Any) -> None:
         """Writes at an int, a slice or a tensor of rows. Writes may extend the filled part, but leave no gap in it."""
-        if isinstance(data, list) and not isinstance(cursor, numbers.Integral):
-            data = stack_items(data)
-        elif not is_tensor_collection(data):
-            data = pytree.tree_map(as_tensor, data)
+        if isinstance(cursor, numbers.Integral) and int(cursor) >= 0:
+            return self._write_run(int(cursor), (), _as_tensors(data))
+        is_one = isinstance(cursor, numbers.Integral) or getattr(cursor, "ndim", None) == 0
+        data = _as_tensors(stack_items(data) if isinstance(data, list) and not is_one else data)
         if isinstance(cursor, tuple):
             positions = self._positions(cursor)
             return self._require_table().scatter(positions, self._conformed(data, positions.shape))
-        if self._table is None:
-            if isinstance(cursor, numbers.Integral) and self.ndim > 1:
-                raise ValueError(f"The first write to a storage with ndim={self.ndim} must be a batch: use `extend`.")
-            self._initialise(data, () if isinstance(cursor, numbers.Integral) else leading_shape(data, self.ndim))
         if isinstance(cursor, slice) and cursor.step is None and 0 <= (cursor.start or 0) < (cursor.stop or 0):
-            return self._write_run(cursor.start or 0, cursor.stop, (cursor.stop - (cursor.start or 0),), data)
-        if isinstance(cursor, numbers.Integral) and int(cursor) >= 0:
-            return self._write_run(int(cursor), int(cursor) + 1, (), data)
+            return self._write_run(cursor.start or 0, (cursor.stop - (cursor.start or 0),), data)
         self._write_rows(cursor, data)
+
+    def _set_run(self, start: int, shape: tuple[int, ...], data: Any) -> None:
+        if type(data) is TensorDict and type(self).set is TensorStorage.set:
+            self._write_run(start, shape[:1], data)
+        elif type(self).set is TensorStorage.set:
+            self.set(slice(start, start + shape[0]), data)
+        else:
+            super()._set_run(start, shape, data)
 
     def _require_table(self) -> RowTable:
         if self._table is None:
             raise IndexError("The storage is empty.")
         return self._table
 
-    def _write_run(self, start: int, stop: int, shape: tuple[int, ...], data: Any) -> None:
+    def _write_run(self, start: int, rows: tuple[int, ...], data: Any) -> None:
+        """Writes one row if `rows` is `()`, or N rows if it is `(N,)`."""
         if start > self._filled_rows:
             raise IndexError(f"Cannot write at {start}: only {self._filled_rows} rows are filled.")
-        shape += self._inner
-        self._require_table().write(start * math.prod(self._inner), self._conformed(data, shape), shape)
-        self._filled_rows = max(self._filled_rows, stop)
+        if self._table is None:
+            self._initialise(data, rows)
+        table, shape, position = self._require_table(), rows + self._inner, start * self._width
+        try:
+            table.write(position, self._schema.flatten(data), shape)
+        except ValueError:  # nothing was written: cast what can be cast, or say which key does not fit
+            table.write(position, self._conformed(data, shape), shape)
+        self._filled_rows = max(self._filled_rows, start + (rows[0] if rows else 1))
 
     def _write_rows(self, cursor: Any, data: Any) -> None:
         rows = torch.arange(self._filled_rows)[cursor] if isinstance(cursor, slice) else torch.as_tensor(cursor).cpu()
-        if rows.dtype is torch.bool:
-            rows = torch.arange(self._filled_rows)[rows]
+        rows = torch.arange(self._filled_rows)[rows] if rows.dtype is torch.bool else as_index(rows, rows.device)
         rows = rows.where(rows >= 0, rows + self._filled_rows)
         new = rows[rows >= self._filled_rows].unique()
-        if len(new) and new[-1] != self._filled_rows + len(new) - 1:
-            raise IndexError(f"Cannot write at {int(new[-1])}: only {self._filled_rows} rows are filled.")
-        width = math.prod(self._inner)
-        positions = (rows[..., None] * width + torch.arange(width)).view(rows.shape + self._inner)
+        if (rows < 0).any() or (len(new) and new[-1] != self._filled_rows + len(new) - 1):
+            raise IndexError(f"Cannot write at {cursor}: only {self._filled_rows} rows are filled.")
+        if self._table is None:
+            self._initialise(data, tuple(rows.shape))
+        positions = (rows[..., None] * self._width + torch.arange(self._width)).view(rows.shape + self._inner)
         self._require_table().scatter(positions, self._conformed(data, positions.shape))
         self._filled_rows += len(new)
 
     def _conformed(self, data: Any, shape: tuple[int, ...]) -> list[Tensor]:
         """The leaves of `data` in the stored dtypes, or an error that names the first that does not fit."""
-        leaves = self._schema.flatten(data)
-        if self._require_table().fits(leaves, shape):
-            return leaves
-        for position, (name, column) in enumerate(zip(self._schema.names, self._columns, strict=True)):
-            leaf, expected = leaves[position], [*shape, *column.shape[1:]]
-            if not isinstance(leaf, Tensor) or list(leaf.shape) != expected:
-                actual = f"shape {list(leaf.shape)}" if isinstance(leaf, Tensor) else type(leaf).__name__
-                raise ValueError(f"Cannot write {name!r}: expected shape {expected}, got {actual}.")
-            leaves[position] = cast = leaf.to(column.dtype)
-            if leaf.is_floating_point() and cast.is_floating_point():
-                lossless = torch.equal(leaf.isfinite(), cast.isfinite())  # rounding is fine, overflow is not
-            else:
-                lossless = torch.equal(cast.to(leaf.dtype), leaf) and torch.equal(cast.double(), leaf.double())
-            if not lossless:
+        leaves = []
+        for name, leaf, column in zip(self._schema.names, self._schema.flatten(data), self._columns, strict=True):
+            expected = [*shape, *column.shape[1:]]
+            if not is_dense(leaf) or list(leaf.shape) != expected:
+                actual = f"shape {list(leaf.shape)}" if is_dense(leaf) else describe(leaf)
+                raise ValueError(f"Cannot write {name!r}: expected shape {expected}, got {actual}.") from None
+            if leaf.dtype is not column.dtype and not _casts_safely(leaf, column.dtype):
                 raise ValueError(
-                    f"Cannot write {name!r}: it is stored as {column.dtype}, and these {leaf.dtype} values would change."
-                )
+                    f"Cannot write {name!r}: it is stored as {column.dtype}, which cannot hold these values."
+                ) from None
+            leaves.append(leaf.to(column.dtype))
         return leaves
 
     def _empty(self) -> None:
@@ -175,13 +213,28 @@ class TensorStorage(Storage):
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the filled part."""
-        return {"items": self.get(slice(None)) if len(self) else None}
+        return {"items": TensorStorage.get(self, slice(None)) if len(self) else None}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        rows = 0 if state["items"] is None else leading_shape(state["items"], 1)[0]
-        if rows:
-            self.set(slice(0, rows), state["items"])
+        items, rows = state["items"], 0
+        if items is not None:
+            rows = len(pytree.tree_leaves(items, is_leaf=is_tensor_collection)[0])
+            self._write_run(0, (rows,), items)
         self._filled_rows = rows
+
+
+def _as_tensors(data: Any) -> Any:
+    return data if is_tensor_collection(data) else pytree.tree_map(as_tensor, data)
+
+
+def _casts_safely(tensor: Tensor, dtype: torch.dtype) -> bool:
+    """Floats may be rounded to floats, but not overflow. Any other value must stay exactly as it is."""
+    if tensor.is_complex() and not dtype.is_complex:
+        return False
+    cast = tensor.to(dtype)
+    if (tensor.is_floating_point() or tensor.is_complex()) and (dtype.is_floating_point or dtype.is_complex):
+        return torch.equal(tensor.isfinite(), cast.isfinite())
+    return torch.equal(cast.real.to(tensor.dtype), tensor) and torch.equal(cast.real.double(), tensor.double())
 
 
 class LazyTensorStorage(TensorStorage):
