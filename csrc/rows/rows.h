@@ -35,7 +35,7 @@ struct Column {
   int64_t stride;  // from one row to the next, in bytes: the columns of a table may be interleaved
 };
 
-// Asks the system to back this memory with huge pages, which spares random reads most of their TLB misses.
+// Asks the system to back this memory with huge pages, which spares most page faults and TLB misses.
 void prefer_huge_pages(char* data, int64_t bytes);
 
 // out[c][i] = columns[c][index[i]], for indices below `rows`.

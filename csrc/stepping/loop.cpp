@@ -1,10 +1,9 @@
 #include "stepping/loop.h"
 
-#include <sys/mman.h>
-
 #include <stdexcept>
 
 #include "common/parallel.h"
+#include "rows/rows.h"
 
 namespace torchrl {
 namespace {
@@ -15,16 +14,6 @@ constexpr int64_t kMinThreadedFrames = 256;
 // A block of envs runs through all its steps while its state is in cache. Its size does not depend on the threads.
 // Large blocks share no cache line with their neighbours; small ones give a small batch more than one thread.
 int64_t envs_per_block(int64_t envs) { return envs >= 256 ? 64 : envs >= 64 ? 32 : 16; }
-
-// A large batch is fresh memory, and faulting it in 4 KiB at a time would cost more than the physics.
-void prefer_huge_pages([[maybe_unused]] char* data, [[maybe_unused]] int64_t bytes) {
-#if defined(MADV_HUGEPAGE)
-  constexpr uintptr_t kHugePage = 1 << 21;
-  const uintptr_t at = reinterpret_cast<uintptr_t>(data);
-  const uintptr_t begin = (at + kHugePage - 1) / kHugePage * kHugePage, end = (at + bytes) / kHugePage * kHugePage;
-  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);  // only a hint
-#endif
-}
 
 }  // namespace
 

@@ -29,7 +29,7 @@ def test_trees_match_an_array(capacity):
         assert (sums.total(), mins.min()) == (leaves.sum(), leaves[written].min())
         if leaves.any():
             mass = torch.randint(2 * int(leaves.sum()), (count, 2)) / 2
-            assert sums.search(strided(mass)).tolist() == leaves.cumsum().searchsorted(mass, "right").tolist()
+            assert sums.search(strided(mass)).tolist() == leaves.cumsum().searchsorted(mass.numpy(), "right").tolist()
             shares = (np.arange(16) + 0.5) / 16 * leaves.sum()
             found = sums.search_stratified(torch.full((16,), 0.5))
             assert found.tolist() == leaves.cumsum().searchsorted(shares, "right").tolist()

@@ -48,7 +48,8 @@ class StepWriter:
             return False
         if is_plain and all(map(Tensor.is_contiguous, leaves)) and not any(map(Tensor.is_neg, leaves)):
             sources, steps, envs = list(map(Tensor.data_ptr, leaves)), self._steps, self._envs
-            ext.native.write_rows(self._addresses, self._row_bytes, envs * steps, step, steps, envs, sources)
+            sizes = self._row_bytes  # the strides too, since the columns are contiguous
+            ext.native.write_rows(self._addresses, sizes, sizes, envs * steps, step, steps, envs, sources)
             return True
         if not all(isinstance(leaf, Tensor) and not leaf.is_nested for leaf in leaves):
             return False

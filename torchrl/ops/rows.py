@@ -78,7 +78,8 @@ class RowTable:
         indices = self._is_plain and ext.available() and ext.addresses((index,), (torch.int64,), (shape,))
         if not indices:
             ext.check_range(index, limit)
-            return [column[index.flatten()].reshape(shape + column.shape[1:]) for column in self._columns]
+            index = index.flatten().resolve_neg()
+            return [column[index].reshape(shape + column.shape[1:]) for column in self._columns]
         rows = list(map(torch.empty_like, self._templates.get(shape) or self._new_templates(shape)))
         ext.native.gather_rows(*self._for_kernel(), limit, *indices, index.numel(), list(map(_data_ptr, rows)))
         return rows

@@ -112,10 +112,11 @@ def gae(
 
     `terminated` stops bootstrapping, and either flag stops the trace.
     """
+    if value is None:  # the kernel would take it for TD(λ)
+        raise TypeError("gae needs the value of each step, got None.")
     fused = _lambda_returns_natively(gamma, lmbda, value, next_value, reward, done, terminated, dim)
     if fused is not None:
         return fused
-    _require_one_device(reward, value, next_value, done, terminated)
     error = reward + gamma * torch.where(terminated, 0, next_value) - value
     advantage = reverse_scan(error, (~(done | terminated)).to(error.dtype) * (gamma * lmbda), dim)
     return advantage, advantage + value
@@ -134,16 +135,10 @@ def td_lambda(
     fused = _lambda_returns_natively(gamma, lmbda, None, next_value, reward, done, terminated, dim)
     if fused is not None:
         return fused[1]
-    _require_one_device(reward, next_value, done, terminated)
     next_value = torch.where(terminated, 0, next_value)
     goes_on = ~(done | terminated) & _one_step_later(torch.ones_like(done), dim)
     decay = goes_on.to(next_value.dtype if next_value.is_floating_point() else reward.dtype) * (gamma * lmbda)
     return reverse_scan(reward + (gamma - decay) * next_value, decay, dim)
-
-
-def _require_one_device(*tensors: Tensor) -> None:
-    if any(tensor.device != tensors[0].device for tensor in tensors):
-        raise ValueError(f"Expected tensors on one device, got {[str(tensor.device) for tensor in tensors]}.")
 
 
 def _lambda_returns_natively(

@@ -33,13 +33,13 @@ class _SegmentTree:
         """A copy of the leaves at `index`."""
         if isinstance(index, slice):
             return self._nodes[: self._capacity][index].clone()
-        index = ext.as_index(index, self._nodes.device)
+        index = ext.as_index(index, self._nodes.device).resolve_neg()
         ext.check_range(index, self._capacity)
         return self._nodes.take(index)
 
     def update(self, index: Any, value: Any) -> None:
         """Sets the leaves at `index`. Of repeated indices the last wins. A bad index or value changes nothing."""
-        index = ext.as_index(index, self._nodes.device)
+        index = ext.as_index(index, self._nodes.device).resolve_neg()
         value = self._as_values(value)
         if value.shape != index.shape:
             if value.numel() != 1:

@@ -86,6 +86,10 @@ class _PytreeSchema(Schema):
             raise ValueError("Cannot store an item that holds no tensor.")
         self.names = [f"data{pytree.keystr(path)}" for path, _ in with_paths]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Copying torch's tree objects warns, so an item with the same structure stands in for them.
+        return type(self), (pytree.tree_unflatten([0] * len(self.names), self._tree),)
+
     def flatten(self, data: Any) -> list[Tensor]:
         by_name = {f"data{pytree.keystr(path)}": leaf for path, leaf in pytree.tree_flatten_with_path(data)[0]}
         if by_name.keys() != set(self.names):
