@@ -293,6 +293,12 @@ def test_check_env_specs_names_the_fault(spec, message):
         check_env_specs(env)
 
 
+def test_check_env_specs_leaves_its_input_alone():
+    given = TensorDict(batch_size=[2])
+    check_env_specs(Drift(), tensordict=given)
+    assert given.is_empty()
+
+
 def test_constructor_options():
     env = CountingEnv(run_type_checks=True)
     env.count = env.count.double()

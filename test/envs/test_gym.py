@@ -11,6 +11,7 @@ from gymnasium.utils.env_checker import data_equivalence
 from torchrl.collectors import Collector
 from torchrl.data import Categorical, OneHot
 from torchrl.envs import GymEnv, GymWrapper, SerialEnv, check_env_specs
+from torchrl.modules import MaskedCategorical
 
 SPACES = {
     "scalar": spaces.Box(-1, 1, ()),
@@ -73,8 +74,10 @@ def same(first, second):
     return data_equivalence(first.data, second.data)
 
 
-@pytest.mark.parametrize("categorical", [False, True])
-@pytest.mark.parametrize("name", SPACES)
+@pytest.mark.parametrize(
+    ("name", "categorical"),
+    [(name, False) for name in SPACES] + [(name, True) for name in SPACES if "Discrete" in repr(SPACES[name])],
+)
 def test_every_space_alone_batched_and_collected(name, categorical):
     def make(length=2):
         return GymWrapper(Echo(SPACES[name], length), categorical_action_encoding=categorical)
@@ -103,8 +106,6 @@ def test_multi_discrete_specs_do_not_depend_on_equal_sizes(categorical):
 
 
 def test_a_multi_binary_observation_works_as_a_mask():
-    from torchrl.modules import MaskedCategorical
-
     mask = GymWrapper(Echo(spaces.MultiBinary(8))).reset()["observation"]
     assert mask.dtype is torch.int8
     assert not mask.all()

@@ -10,6 +10,7 @@ from torchrl.envs import (
     GymEnv,
     GymWrapper,
     InitTracker,
+    NativeEnv,
     ObservationNorm,
     RewardScaling,
     RewardSum,
@@ -35,6 +36,7 @@ ENVS = {
     "transformed": lambda: dressed(GymEnv("CartPole-v1")),
     "transformed batch": lambda: dressed(SerialEnv(3, lambda: GymEnv("CartPole-v1", frame_skip=2))),
     "batch of transformed": lambda: SerialEnv(3, lambda: dressed(GymEnv("CartPole-v1", frame_skip=2))),
+    "native": lambda: dressed(NativeEnv("CartPole-v1", num_envs=3)),
     "batch of batches": lambda: SerialEnv(2, lambda: SerialEnv(2, lambda: GymEnv("CartPole-v1", frame_skip=2))),
 }
 USES = {
@@ -49,14 +51,17 @@ USES = {
 def fast_calls(monkeypatch):
     """One entry for each step or rollout that a fast lane made."""
     calls = []
-    for owner, name in ((Stepper, "step"), (NativeRollout, "_batch")):
 
-        def counted(*args, method=getattr(owner, name)):
+    def counted(method):
+        def call(*args):
             result = method(*args)
             calls.extend([] if result is None else [method.__name__])
             return result
 
-        monkeypatch.setattr(owner, name, counted)
+        return call
+
+    for owner, name in ((Stepper, "step"), (NativeRollout, "_batch")):
+        monkeypatch.setattr(owner, name, counted(getattr(owner, name)))
     return calls
 
 

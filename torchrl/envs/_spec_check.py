@@ -30,7 +30,7 @@ def check_env_specs(
         if seed is not None:
             env.set_seed(seed)
         for stop in (True, False) if break_when_any_done == "both" else (break_when_any_done is not False,):
-            start = env.reset(tensordict)
+            start = env.reset(None if tensordict is None else tensordict.copy())
             for _ in range(3):
                 step = env.step(env.rand_action(start))
                 _check_step(env, step, check_dtype)

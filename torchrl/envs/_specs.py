@@ -128,11 +128,14 @@ class SpecsOwner(nn.Module):
     def _group(self, group: str) -> Composite:
         if group in self._groups:
             return self._groups[group]
+        if not self._spec_locked:
+            return self._groups.setdefault(group, self._default_group(group))
+        return self._cached(f"default_{group}", lambda: self._default_group(group))
+
+    def _default_group(self, group: str) -> Composite:
         shape = (*self.batch_size, 1)
         defaults = {"reward": Unbounded(shape), "done": Categorical(2, shape, dtype=torch.bool)}
-        if not self._spec_locked:
-            return self._groups.setdefault(group, self._as_group(group, defaults.get(group)))
-        return self._cached(f"default_{group}", lambda: self._as_group(group, defaults.get(group)))
+        return self._as_group(group, defaults.get(group))
 
     def _as_group(self, group: str, spec: TensorSpec | None) -> Composite:
         if spec is not None and not isinstance(spec, TensorSpec):

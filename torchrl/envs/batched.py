@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import torch
-from tensordict import TensorDictBase, maybe_dense_stack
+from tensordict import TensorDict, TensorDictBase, maybe_dense_stack
 from torch import nn
 
 from torchrl._checks import whole_number
-from torchrl.data._layout import Layout, fetch
+from torchrl.data._layout import entries, fetch, wrap
 from torchrl.data._pipeline import Pipeline
 from torchrl.envs._in_place import checked_pipeline
 from torchrl.envs._specs import INPUTS, OUTPUTS
@@ -27,14 +28,18 @@ def _one_each(value: Any, count: int, name: str) -> list[Any]:
     return list(value)
 
 
-def _stacked(parts: list[TensorDictBase]) -> TensorDictBase:
-    layout = Layout.of(parts[0])
-    leaves = [layout and layout.flatten(part) for part in parts]
-    if layout is None or any(not row or [t.shape for t in row] != [t.shape for t in leaves[0]] for row in leaves):  # type: ignore[union-attr]
-        return maybe_dense_stack(parts)
-    return layout.build(
-        map(torch.stack, zip(*leaves, strict=True)), torch.Size((len(parts), *parts[0].batch_size)), parts[0].device
-    )
+def _stacked(parts: Sequence[Any]) -> Any:
+    """One entry of each env, stacked. Lazily, where they differ in keys or shapes."""
+    first = parts[0]
+    if isinstance(first, torch.Tensor):
+        return torch.stack(tuple(parts))
+    if all(type(part) is TensorDict and part.batch_size == first.batch_size for part in parts):
+        rows = list(map(entries, parts))
+        if all(row.keys() == rows[0].keys() for row in rows):
+            with contextlib.suppress(RuntimeError):  # shapes differ
+                values = {name: _stacked([row[name] for row in rows]) for name in rows[0]}
+                return wrap(values, torch.Size((len(parts), *first.batch_size)), first.device)
+    return maybe_dense_stack(list(parts))
 
 
 class SerialEnv(EnvBase):
@@ -107,17 +112,15 @@ class SerialEnv(EnvBase):
     @staticmethod
     def _filled(results: list[TensorDictBase | None], envs: Any, groups: Sequence[str]) -> TensorDictBase:
         """Stacks the results, with zeros for the envs that were left alone."""
-        extras = None
-        for env, result in zip(envs, results, strict=True):
-            if result is not None and extras is None and any(other is None for other in results):
-                extras = result.exclude(*(name for group in groups for name in env._group(group)))
-        for position, env in enumerate(envs):
-            if results[position] is None:
-                results[position] = zeros = env._group(groups[0]).zero()
-                for group in groups[1:]:
-                    zeros.update(env._group(group).zero())
-                if extras is not None:
-                    zeros.update(extras.apply(torch.zeros_like, filter_empty=False))
+        skipped = [position for position, result in enumerate(results) if result is None]
+        made = next(((env, result) for env, result in zip(envs, results, strict=True) if result is not None), None)
+        for position in skipped:
+            results[position] = zeros = envs[position]._group(groups[0]).zero()
+            for group in groups[1:]:
+                zeros.update(envs[position]._group(group).zero())
+            if made is not None:  # entries that no spec declares
+                extras = made[1].exclude(*(name for group in groups for name in made[0]._group(group)))
+                zeros.update(extras.apply(torch.zeros_like, filter_empty=False))
         return _stacked(results)
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:

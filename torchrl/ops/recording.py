@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Sequence
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from torchrl.ops import _extension as ext
 
+_contiguous_like = functools.partial(torch.empty_like, memory_format=torch.contiguous_format)
 _form = operator.attrgetter("shape", "dtype", "device")
 _form_and_kind = operator.attrgetter("shape", "dtype", "is_cpu", "requires_grad", "__class__")
 
@@ -28,12 +30,13 @@ class StepWriter:
     def allocate(self, steps: int) -> list[Tensor]:
         """New tensors for `steps` steps, which `write` fills from now on."""
         if steps != self._steps:
-            self._shapes = [(*shape[: self._time], steps, *shape[self._time :]) for shape, _, _ in self._forms]
-        self._steps = steps
-        self._columns = [
-            torch.empty(shape, dtype=dtype, device=device)
-            for shape, (_, dtype, device) in zip(self._shapes, self._forms, strict=True)
-        ]
+            # Tensors with no memory of their own, since `empty_like` parses fewer arguments than `empty`.
+            time, self._steps = self._time, steps
+            self._templates = [
+                torch.empty((), dtype=dtype, device=device).expand(*shape[:time], steps, *shape[time:])
+                for shape, dtype, device in self._forms
+            ]
+        self._columns = list(map(_contiguous_like, self._templates))
         is_native = self._has_rows and ext.available()
         self._addresses = list(map(Tensor.data_ptr, self._columns)) if is_native else None
         if is_native:
