@@ -66,6 +66,11 @@ def test_set_truncated():
     assert after.device == torch.device("cpu")
 
 
+def test_a_serial_env_can_gain_truncated_flags():
+    batch = counting_batch("own", 9, 9).add_truncated_keys().rollout(2, set_truncated=True)
+    assert column(batch, "next", "truncated") == [[0, 1], [0, 1]]
+
+
 @both_kinds
 def test_a_plain_module_is_a_policy_and_keeps_its_gradients(kind):
     policy = nn.Linear(1, 1)

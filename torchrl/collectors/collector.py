@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import inspect
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -14,27 +13,20 @@ from tensordict import TensorDictBase
 from tensordict.base import _is_leaf_nontensor
 from torch import nn
 
-from torchrl._checks import suggestion, whole_number
+from torchrl._checks import whole_number
+from torchrl.collectors._arguments import placed, prepared_env, refuse_keywords
 from torchrl.collectors._buffer_feed import BufferFeed
 from torchrl.collectors.utils import split_trajectories
-from torchrl.data._layout import as_key, as_path, fetch, put, wrap
+from torchrl.data._layout import as_key, fetch, put, wrap
 from torchrl.data.replay_buffers import ReplayBuffer
 from torchrl.data.tensor_specs.base import as_device
-from torchrl.envs import EnvBase, StepCounter, TransformedEnv
+from torchrl.envs import EnvBase
 from torchrl.envs._in_place import NativeRollout, explain_stepping, native_rollout
 from torchrl.envs._rollout import as_policy, merged, on_device, require_truncated, run_steps, truncate_last_step
 from torchrl.envs._steps import Steps
 from torchrl.modules.exploration_type import ExplorationType, set_exploration_type
 from torchrl.ops.lanes import Explanation, Lane
 from torchrl.ops.stepping import AtDone, number_trajectories
-
-# Keywords of the published collector that we lack, each with the value that asks for nothing.
-_UNSUPPORTED = {"reset_when_done": True, "extend_buffer": True, "track_policy_version": False, "compact_obs": False}
-_UNSUPPORTED_UNLESS_NONE = (
-    *("num_collectors", "sync", "backend", "backend_options", "interruptor", "worker_idx", "weight_updater"),
-    *("weight_sync_schemes", "weight_recv_schemes", "trajs_per_batch", "trajs_per_write", "replay_write_mode"),
-    *("traj_format", "auto_register_policy_transforms", "update_at_each_batch", "update_after_each_batch"),
-)
 
 
 class BaseCollector:
@@ -121,7 +113,7 @@ class Collector(BaseCollector):
         no_cuda_sync: bool = False,
         **unsupported: Any,
     ) -> None:
-        _refuse(unsupported)
+        refuse_keywords(unsupported, inspect.signature(Collector.__init__).parameters)
         if policy is not None and policy_factory is not None:
             raise TypeError("Give either policy or policy_factory.")
         if replay_buffer is not None and not isinstance(replay_buffer, ReplayBuffer):
@@ -129,7 +121,7 @@ class Collector(BaseCollector):
         env_device, self._policy_device, self.storing_device = (
             as_device(device if given is None else given) for given in (env_device, policy_device, storing_device)
         )
-        self.env = _prepared_env(create_env_fn, create_env_kwargs, env_device, max_frames_per_traj)
+        self.env = prepared_env(create_env_fn, create_env_kwargs, env_device, max_frames_per_traj)
         if set_truncated:
             require_truncated(self.env)
         envs, asked = self.env.batch_size.numel(), whole_number("frames_per_batch", frames_per_batch)
@@ -169,7 +161,7 @@ class Collector(BaseCollector):
         self._exploring = set_exploration_type(kind)
 
     def _adopt(self, policy: Callable | None) -> None:
-        local = _placed(policy, self._policy_device)
+        local = placed(policy, self._policy_device)
         acting = as_policy(local, self.env, self._trust_policy)
         if acting is not None and self._policy_device not in (None, self.env.device or torch.device("cpu")):
             acting = on_device(acting, self._policy_device, self.env)
@@ -302,7 +294,7 @@ class Collector(BaseCollector):
 
     def update_policy_weights_(self, policy_or_weights: Any = None) -> None:
         """Loads a module's, a TensorDict's or a state dict's weights; by default, those of the given policy."""
-        weights = self._source_policy if policy_or_weights is None else policy_or_weights
+        weights: Any = self._source_policy if policy_or_weights is None else policy_or_weights
         if weights is self.policy:
             return
         if not isinstance(self.policy, nn.Module):
@@ -339,38 +331,3 @@ class Collector(BaseCollector):
 
     def __repr__(self) -> str:
         return f"Collector(frames_per_batch={self.frames_per_batch}, total_frames={self.total_frames})"
-
-
-def _refuse(keywords: Mapping[str, Any]) -> None:
-    for name, value in keywords.items():
-        if name not in _UNSUPPORTED and name not in _UNSUPPORTED_UNLESS_NONE:
-            known = inspect.signature(Collector.__init__).parameters
-            raise TypeError(f"Collector has no keyword {name!r}.{suggestion(name, known)}")
-        if value is not None and value is not _UNSUPPORTED.get(name):
-            raise NotImplementedError(f"Collector does not support {name}={value!r}.")
-
-
-def _placed(policy: Any, device: torch.device | None) -> Any:
-    """`policy`, or a copy of it if it is not on `device`. Moving it would take it from the optimiser's device."""
-    if device is None or not isinstance(policy, nn.Module):
-        return policy
-    device = torch.empty(0, device=device).device  # with its index
-    if all(tensor.device == device for tensor in (*policy.parameters(), *policy.buffers())):
-        return policy
-    return copy.deepcopy(policy).to(device)
-
-
-def _prepared_env(source: Any, kwargs: Mapping[str, Any] | None, device: Any, max_steps: int | None) -> EnvBase:
-    if isinstance(source, EnvBase) and kwargs:
-        raise TypeError("create_env_kwargs needs a function that makes the env, not an env.")
-    env = source(**(kwargs or {})) if callable(source) and not isinstance(source, EnvBase) else source
-    if not isinstance(env, EnvBase):
-        raise TypeError(f"Expected an EnvBase, or a function that makes one, got {type(env).__name__}.")
-    env = env if device is None else env.to(device)
-    if max_steps is None or max_steps <= 0:
-        return env
-    if any(as_path(key)[-1] == "step_count" for key in env.observation_keys):
-        raise ValueError(
-            "The env has a step_count already: set its StepCounter's max_steps instead of max_frames_per_traj."
-        )
-    return TransformedEnv(env, StepCounter(max_steps), auto_unwrap=False)

@@ -38,7 +38,7 @@ class Steps:
 
     def append(self, step: TensorDictBase) -> None:
         if not self._apart:
-            leaves = self._layout and self._layout.flatten(step)
+            leaves = None if self._layout is None else self._layout.flatten(step)
             if not self._chunks and not (leaves and step.batch_size == self._batch_size):
                 leaves = self._adopt(step)
             if leaves:
@@ -53,7 +53,7 @@ class Steps:
         self._layout, self._device = Layout.of(step), step.device
         self._batch_size: torch.Size = step.batch_size
         self._names = [*step.names, "time"]
-        leaves = self._layout and self._layout.flatten(step)
+        leaves = None if self._layout is None else self._layout.flatten(step)
         if leaves:
             self._writer = StepWriter(leaves, self._batch_size)
         return leaves

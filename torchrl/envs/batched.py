@@ -13,6 +13,7 @@ from torch import nn
 from torchrl._checks import whole_number
 from torchrl.data._layout import entries, fetch, wrap
 from torchrl.data._pipeline import Pipeline
+from torchrl.data.tensor_specs.stacked import stack
 from torchrl.envs._in_place import checked_pipeline
 from torchrl.envs._specs import INPUTS, OUTPUTS
 from torchrl.envs.common import EnvBase
@@ -83,8 +84,11 @@ class SerialEnv(EnvBase):
         self.num_workers = count
         self._envs: Any = nn.ModuleList(envs)
         for group in INPUTS + OUTPUTS:
-            self._set_group(group, torch.stack([env._group(group) for env in envs]))  # type: ignore[arg-type]
+            self._stack_specs(group)
         self._single_task = all(make is makers[0] for make in makers)
+
+    def _stack_specs(self, group: str) -> None:
+        self._set_group(group, stack([env._group(group) for env in self._envs]))
 
     def __getattr__(self, name: str) -> Any:
         envs = vars(self).get("_modules", {}).get("_envs")
@@ -137,7 +141,9 @@ class SerialEnv(EnvBase):
         return self._filled(results, self._envs, ("observation", "done"))
 
     def add_truncated_keys(self) -> Self:
-        self.full_done_spec = torch.stack([env.add_truncated_keys().full_done_spec for env in self._envs])
+        for env in self._envs:
+            env.add_truncated_keys()
+        self._stack_specs("done")
         return self
 
     def _seed_envs(self, seed: int | None, static_seed: bool) -> int | None:

@@ -113,8 +113,8 @@ class TransformedEnv(EnvBase):
 
     def _env_before(self, transform: Transform) -> EnvBase:
         def view() -> EnvBase:
-            leaves, first = self.transform._leaves(), (transform._leaves() or [None])[0]
-            earlier = leaves[: leaves.index(first)] if first in leaves else leaves
+            leaves, own = self.transform._leaves(), transform._leaves()
+            earlier = leaves[: leaves.index(own[0])] if own and own[0] in leaves else leaves
             return _Prefix(self.base_env, earlier) if earlier else self.base_env
 
         return self._cached(f"before {id(transform)}", view)

@@ -109,7 +109,7 @@ class GymWrapper(EnvBase):
         self._env.action_space.seed(seed)
 
     def _repeat(self, action: Any) -> tuple[Any, Any, Any, Any, Any]:
-        total = 0.0
+        total: Any = 0.0
         for _ in range(self.frame_skip):
             observation, reward, terminated, truncated, info = self._env.step(action)
             total += reward
