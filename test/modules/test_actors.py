@@ -55,6 +55,7 @@ def test_a_safe_actor_projects():
 
 def test_value_keys():
     assert (v_critic().out_keys, q_critic().out_keys) == (["state_value"], ["state_action_value"])
+    assert ValueOperator(mlp(2, 1), [("agents", "action")]).out_keys == ["state_value"]  # as in TorchRL
 
 
 def test_tanh_module():

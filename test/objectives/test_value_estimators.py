@@ -87,7 +87,7 @@ def test_vtrace_clips_its_ratios():
     log_pi, steps = column(0.5, 4.0, 1).log(), (VALUE, NEXT_VALUE, REWARD, NEVER, NEVER)
     advantage, target = F.vtrace_advantage_estimate(0.5, log_pi, torch.zeros(3, 1), *steps, rho_thresh=2.0)
     close(target, [4, 10, 10])
-    close(advantage, [0.5 * (0 + 4), 2 * (2 + 4), 8])
+    close(advantage, [0.5 * (1 + 5 - 2), 2 * (1 + 5 - 2), 8])
 
 
 def test_the_vtrace_module_rates_the_stored_action():

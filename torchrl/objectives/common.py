@@ -114,10 +114,11 @@ class LossModule(TensorDictModuleBase):
         """`to` and its kin convert parameters in place but replace buffers, which the modules must go on sharing."""
         super()._apply(*args, **kwargs)
         for network in self._networks.values():
-            buffers = dict(network.module.named_buffers(remove_duplicate=False)) if network.members is None else {}
-            for path, _, leaf in (name.rpartition(".") for name in buffers):
-                converted = network.params._buffers[f"{path}.{leaf}" if path else leaf]
-                setattr(network.module.get_submodule(path), leaf, converted)
+            if network.members is None:
+                for name in dict(network.module.named_buffers(remove_duplicate=False)):
+                    if name in network.params._buffers:
+                        path, _, leaf = name.rpartition(".")
+                        setattr(network.module.get_submodule(path), leaf, network.params._buffers[name])
         return self
 
     def train(self, mode: bool = True) -> Self:

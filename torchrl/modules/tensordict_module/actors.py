@@ -68,12 +68,11 @@ class ProbabilisticActor(SafeProbabilisticTensorDictSequential):
 
 
 class ValueOperator(TensorDictModule):
-    """A critic. It writes "state_value", or "state_action_value" if an action is among its inputs."""
+    """A critic. It writes "state_value", or "state_action_value" if "action" is among its inputs."""
 
     def __init__(self, module: Any, in_keys: Any = None, out_keys: Any = None) -> None:
         in_keys = as_keys(in_keys or "observation")
-        reads_action = any(as_path(key)[-1] == "action" for key in in_keys)
-        super().__init__(module, in_keys, out_keys or ["state_action_value" if reads_action else "state_value"])
+        super().__init__(module, in_keys, out_keys or ["state_action_value" if "action" in in_keys else "state_value"])
 
 
 class TanhModule(TensorDictModuleBase):
