@@ -22,11 +22,11 @@ def reverse_scan(x: Tensor, decay: Tensor | float, dim: int = -1) -> Tensor:
     if dtype in (torch.float16, torch.bfloat16):  # too coarse for long sums, and for a decay such as 0.99
         return reverse_scan(x.float(), decay, dim).to(dtype)
     dtype = dtype if dtype.is_floating_point else torch.get_default_dtype()
-    x, decay = torch.broadcast_tensors(x.to(dtype), torch.as_tensor(decay, dtype=dtype, device=x.device))
+    x, decays = torch.broadcast_tensors(x.to(dtype), torch.as_tensor(decay, dtype=dtype, device=x.device))
     dim = _positive_dim(dim, x)
-    if not _is_native(x, decay):
-        return reverse_scan_reference(x, decay, dim)
-    return _Scan.apply(x, decay, dim)
+    if not _is_native(x, decays):
+        return reverse_scan_reference(x, decays, dim)
+    return _Scan.apply(x, decays, dim)
 
 
 def reverse_scan_reference(x: Tensor, decay: Tensor, dim: int) -> Tensor:

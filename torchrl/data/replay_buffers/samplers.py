@@ -59,6 +59,9 @@ class SamplerWithoutReplacement(Sampler):
     The last batch of a pass may be smaller, unless `drop_last`.
     """
 
+    _size: int
+    _remaining: Tensor
+
     def __init__(self, drop_last: bool = False, shuffle: bool = True) -> None:
         self.drop_last, self.shuffle = drop_last, shuffle
         self._empty()
