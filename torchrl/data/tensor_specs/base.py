@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Self
@@ -34,7 +35,10 @@ def take(tensor: Tensor, positions: Tensor, ndim: int) -> Tensor:
 
 
 class TensorSpec:
-    """The shape, dtype, device and allowed values of a tensor. Specs index, expand and stack as tensors do."""
+    """The shape, dtype, device and allowed values of a tensor. Specs index, expand and stack as tensors do.
+
+    A size of -1 stands for any size, and is 1 in the values that the spec makes.
+    """
 
     _event_ndim = 0  # trailing dimensions that hold one value, such as a one-hot vector, and cannot be rearranged
 
@@ -52,6 +56,18 @@ class TensorSpec:
     def ndimension(self) -> int:
         return self.ndim
 
+    def _value_shape(self, leading: Shape = None) -> torch.Size:
+        own = torch.Size(map(abs, self.shape)) if -1 in self.shape else self.shape
+        return own if leading is None else as_size(leading) + own
+
+    def cardinality(self) -> float:
+        """The number of outcomes of one choice; infinite for numbers."""
+        return math.inf
+
+    def enumerate(self, use_mask: bool = False) -> Any:
+        """All outcomes of one choice, along a new first dimension. With `use_mask`, the allowed ones alone."""
+        raise NotImplementedError(f"The values of {type(self).__name__} cannot be listed.")
+
     def rand(self, shape: Shape = None) -> Any:
         """A random value, with `shape` in front of the spec's own."""
         raise NotImplementedError
@@ -61,10 +77,10 @@ class TensorSpec:
 
     def zero(self, shape: Shape = None) -> Any:
         """Zeros, with `shape` in front of the spec's own."""
-        return torch.zeros(as_size(shape) + self.shape, dtype=self.dtype, device=self.device)
+        return torch.zeros(self._value_shape(shape), dtype=self.dtype, device=self.device)
 
     def one(self, shape: Shape = None) -> Any:
-        return torch.ones(as_size(shape) + self.shape, dtype=self.dtype, device=self.device)
+        return torch.ones(self._value_shape(shape), dtype=self.dtype, device=self.device)
 
     def zeros(self, shape: Shape = None) -> Any:
         return self.zero(shape)
@@ -144,29 +160,33 @@ class TensorSpec:
     def cpu(self) -> Self:
         return self.to("cpu")
 
+    def cuda(self, device: int | None = None) -> Self:
+        return self.to(torch.device("cuda", device))
+
     def _take(self, positions: Tensor, ndim: int) -> Self:
         """The one primitive behind every change of shape: see `take`."""
         spec = self._map_tensors(lambda tensor: take(tensor, positions, ndim))
         spec.shape = positions.shape + self.shape[ndim:]
         return spec
 
+    @property
+    def _free_ndim(self) -> int:
+        """How many leading dimensions can be rearranged: those before the value's own, and before any size of -1."""
+        return min(self.ndim - self._event_ndim, [*self.shape, -1].index(-1))
+
     def _rearranged(self, function: Callable[[Tensor], Tensor]) -> Self:
-        ndim = self.ndim - self._event_ndim
-        leading = self.shape[:ndim]
-        return self._take(function(torch.arange(leading.numel(), device="cpu").view(leading)), ndim)
+        leading = self.shape[: self._free_ndim]
+        return self._take(function(torch.arange(leading.numel(), device="cpu").view(leading)), len(leading))
 
     def _leading(self, shape: tuple) -> torch.Size:
-        size = as_size(shape[0] if len(shape) == 1 else shape)
-        if not self._event_ndim:
-            return size
-        if not size or size[-1] not in (-1, self.shape[-1]):
-            raise ValueError(
-                f"The last dimension of {type(self).__name__} must stay {self.shape[-1]}, got {list(size)}."
-            )
-        return size[:-1]
+        size, kept = as_size(shape[0] if len(shape) == 1 else shape), self.shape[self._free_ndim :]
+        split = len(size) - len(kept)
+        if split < 0 or any(new not in (-1, old) for new, old in zip(size[split:], kept, strict=True)):
+            raise ValueError(f"The shape of this {type(self).__name__} must end with {list(kept)}, got {list(size)}.")
+        return size[:split]
 
     def _leading_dim(self, dim: int, ndim: int) -> int:
-        if not -ndim <= dim < ndim or dim % ndim >= ndim - self._event_ndim:
+        if not -ndim <= dim < ndim or dim % ndim >= self._free_ndim + ndim - self.ndim:
             raise ValueError(f"Dimension {dim} cannot be changed in {type(self).__name__} of shape {list(self.shape)}.")
         return dim % ndim
 
@@ -181,6 +201,9 @@ class TensorSpec:
     def flatten(self, start_dim: int = 0, end_dim: int = -1) -> Self:
         dims = [self._leading_dim(dim, self.ndim) for dim in (start_dim, end_dim)]
         return self._rearranged(lambda positions: positions.flatten(*dims))
+
+    def unflatten(self, dim: int, sizes: Sequence[int]) -> Self:
+        return self._rearranged(lambda positions: positions.unflatten(self._leading_dim(dim, self.ndim), sizes))
 
     def unsqueeze(self, dim: int) -> Self:
         return self._rearranged(lambda positions: positions.unsqueeze(self._leading_dim(dim, self.ndim + 1)))
@@ -203,7 +226,11 @@ class TensorSpec:
     def __torch_function__(cls, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         from torchrl.data.tensor_specs.stacked import stack  # it builds on every kind of spec
 
-        functions = {torch.stack: stack, torch.squeeze: cls.squeeze, torch.unsqueeze: cls.unsqueeze}
+        functions: dict[Callable, Callable] = {
+            torch.stack: stack,
+            torch.squeeze: cls.squeeze,
+            torch.unsqueeze: cls.unsqueeze,
+        }
         return functions[func](*args, **(kwargs or {})) if func in functions else NotImplemented
 
     def __eq__(self, other: object) -> bool:
@@ -225,7 +252,7 @@ class NonTensor(TensorSpec):
         self.example_data = example_data
 
     def rand(self, shape: Shape = None) -> Any:
-        return NonTensorData(self.example_data, batch_size=as_size(shape) + self.shape)
+        return NonTensorData(self.example_data, batch_size=self._value_shape(shape))
 
     zero = one = rand
 
@@ -236,7 +263,7 @@ class NonTensor(TensorSpec):
         self.assert_is_in(value)
 
     def encode(self, val: Any, *, ignore_device: bool = False) -> Any:
-        return NonTensorData(copy.deepcopy(val), batch_size=self.shape)
+        return NonTensorData(copy.deepcopy(val), batch_size=self._value_shape())
 
     def to_numpy(self, val: Any, safe: bool | None = None) -> Any:
         return val.tolist() if is_tensor_collection(val) else val

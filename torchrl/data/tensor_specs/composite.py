@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
@@ -18,8 +20,8 @@ from torchrl.data.tensor_specs.base import Shape, TensorSpec, as_device, as_size
 _MISSING: Any = object()
 
 
-def _is_key(index: Any) -> bool:
-    return isinstance(index, str) or (isinstance(index, tuple) and len(index) > 0 and all(map(_is_key, index)))
+def is_key(index: Any) -> bool:
+    return isinstance(index, str) or (isinstance(index, tuple) and len(index) > 0 and all(map(is_key, index)))
 
 
 class Composite(TensorSpec):
@@ -28,9 +30,14 @@ class Composite(TensorSpec):
     An entry may be None, for a key that is known but has no spec.
     """
 
-    def __init__(self, specs: Any = None, /, *, shape: Shape = None, device: Any = None, **named: Any) -> None:
+    def __init__(
+        self, specs: Any = None, /, *, shape: Shape = None, device: Any = None, batch_size: Shape = None, **named: Any
+    ) -> None:
+        if shape is not None and batch_size is not None:
+            raise TypeError("shape and batch_size mean the same: give one of them.")
+        shape = batch_size if shape is None else shape
         if isinstance(specs, Composite):
-            shape, device = specs.shape if shape is None else shape, device or specs.device
+            shape, device = specs.shape if shape is None else shape, specs.device if device is None else device
         self._shape = as_size(shape)
         self.device = as_device(device)  # type: ignore[assignment]
         self.space, self.dtype, self.domain = None, None, "composite"
@@ -47,8 +54,7 @@ class Composite(TensorSpec):
     def shape(self, shape: Shape) -> None:
         self._require_unlocked()
         shape = as_size(shape)
-        for name, spec in self._specs.items():
-            self._specs[name] = _fitted(name, spec, shape)
+        self._specs = {name: _fitted(name, spec, shape) for name, spec in self._specs.items()}
         self._shape = shape
 
     batch_size = shape
@@ -76,11 +82,14 @@ class Composite(TensorSpec):
 
     def __setitem__(self, key: NestedKey, spec: Any) -> None:
         self._require_unlocked()
+        if not is_key(key):
+            raise TypeError(f"A key must be a string or a tuple of strings, got {key!r}.")
         name, *rest = as_path(key)
         if rest:
-            if self._specs.get(name) is None:
-                self._specs[name] = Composite(shape=self.shape, device=self.device)
-            self._specs[name][tuple(rest)] = spec
+            child = self.empty() if self._specs.get(name) is None else self._specs[name]
+            if not isinstance(child, Composite):
+                raise KeyError(f"Cannot set {key!r}, since {name!r} is a {type(child).__name__}, not a Composite.")
+            self._specs[name] = child.set(tuple(rest), spec)
             return
         if isinstance(spec, Mapping):
             spec = Composite(spec, shape=self.shape, device=self.device)
@@ -106,7 +115,7 @@ class Composite(TensorSpec):
         return node
 
     def __getitem__(self, index: Any) -> Any:
-        return self.get(index) if _is_key(index) else super().__getitem__(index)
+        return self.get(index) if is_key(index) else super().__getitem__(index)
 
     def __delitem__(self, key: NestedKey) -> None:
         self.get(key)
@@ -122,7 +131,7 @@ class Composite(TensorSpec):
         return spec
 
     def __contains__(self, item: Any) -> bool:
-        return self.get(item, self) is not self if _is_key(item) else self.is_in(item)
+        return self.get(item, self) is not self if is_key(item) else self.is_in(item)
 
     def items(self, include_nested: bool = False, leaves_only: bool = False) -> list[tuple[NestedKey, Any]]:
         found = []
@@ -176,12 +185,28 @@ class Composite(TensorSpec):
             spec.pop(key, None)
         return spec
 
+    def separates(self, *keys: NestedKey) -> Composite:
+        """Removes these keys, and returns their specs."""
+        taken = self.select(*keys)
+        for key in keys:
+            self.pop(key, None)
+        return taken
+
     def _present(self) -> list[tuple[str, TensorSpec]]:
         return [(name, spec) for name, spec in self._specs.items() if spec is not None]
 
     def _filled(self, method: str, shape: Shape) -> TensorDict:
         values = {name: getattr(spec, method)(shape) for name, spec in self._present()}
-        return TensorDict(values, as_size(shape) + self.shape, device=self.device)
+        return TensorDict(values, self._value_shape(shape), device=self.device)
+
+    def cardinality(self) -> float:
+        return math.prod(spec.cardinality() for _, spec in self._present())
+
+    def enumerate(self, use_mask: bool = False) -> TensorDict:
+        options = {name: spec.enumerate(use_mask) for name, spec in self._present()}
+        picks = torch.tensor(list(itertools.product(*(range(len(option)) for option in options.values()))))
+        values = {name: option[pick] for (name, option), pick in zip(options.items(), picks.T, strict=True)}
+        return TensorDict(values, (len(picks), *self.shape), device=self.device)
 
     def rand(self, shape: Shape = None) -> TensorDict:
         return self._filled("rand", shape)

@@ -38,22 +38,27 @@ def _nearest_allowed(index: Tensor, n: int, mask: Tensor | None) -> Tensor:
     return index if mask is None else index.where(_is_allowed(index, mask), _draw(n, index.shape, mask, index.device))
 
 
-def _ending_in(shape: Shape, size: int, spec: object) -> torch.Size:
-    full = as_size(size if shape is None else shape)
-    if full[-1:] != (size,):
-        raise ValueError(f"The shape of this {type(spec).__name__} must end with {size}, got {list(full)}.")
+def _ending_in(shape: Shape, end: Shape, spec: object) -> torch.Size:
+    end = as_size(end)
+    full = end if shape is None else as_size(shape)
+    if full[-len(end) :] != end:
+        raise ValueError(f"The shape of this {type(spec).__name__} must end with {list(end)}, got {list(full)}.")
     return full
 
 
+def _squeezed(shape: Sequence[int]) -> list[int]:
+    return [size for size in shape if size != 1]
+
+
 class _Choices(TensorSpec):
-    """One or more independent choices, with an optional mask of the allowed ones. Subclasses say how they are stored."""
+    """One or more independent choices, with an optional mask of the allowed ones. Subclasses say how to store them."""
 
     mask: Tensor | None = None
     _sizes: list[int]
 
     @property
     def _choice_shape(self) -> torch.Size:
-        return self.shape[: self.ndim - self._event_ndim]
+        return self._value_shape()[: self.ndim - self._event_ndim]
 
     def _indices(self, val: Tensor) -> Sequence[Tensor]:
         raise NotImplementedError
@@ -65,19 +70,32 @@ class _Choices(TensorSpec):
         return [None] * len(self._sizes) if self.mask is None else self.mask.split(self._sizes, -1)
 
     def update_mask(self, mask: Tensor | None) -> None:
-        """Sets which choices are allowed: a bool tensor whose last dimension lists them all. None allows all."""
+        """Sets which choices are allowed: 0 or 1 for each, along the last dimension. None allows all."""
         if mask is not None:
             shape = (*self._choice_shape, sum(self._sizes))
-            if mask.dtype is not torch.bool:
-                raise ValueError(f"A mask must be bool, got {mask.dtype}.")
+            if mask.dtype is not torch.bool and not ((mask == 0) | (mask == 1)).all():
+                raise ValueError(f"A mask must hold only 0 and 1, got {mask}.")
+            mask = mask.to(self.device, torch.bool)
             try:
-                mask = mask.reshape(shape) if mask.numel() == math.prod(shape) else mask.expand(shape)
+                mask = mask.reshape(shape) if _squeezed(mask.shape) == _squeezed(shape) else mask.expand(shape)
             except RuntimeError:
                 raise ValueError(f"Expected a mask of shape {list(shape)}, got {list(mask.shape)}.") from None
         self.mask = mask
 
     def cardinality(self) -> int:
         return math.prod(self._sizes)
+
+    def enumerate(self, use_mask: bool = False) -> Tensor:
+        options = [torch.arange(n, device=self.device) for n in self._sizes]
+        if use_mask and self.mask is not None:
+            rows = self.mask.reshape(-1, sum(self._sizes))
+            if (rows != rows[0]).any():
+                raise ValueError("Cannot list the allowed choices, since the mask differs across the batch.")
+            options = [option[allowed] for option, allowed in zip(options, rows[0].split(self._sizes), strict=True)]
+        shape = self._choice_shape
+        grids = torch.meshgrid(options, indexing="ij")
+        indices = [grid.reshape(-1, *[1] * len(shape)).expand(-1, *shape) for grid in grids]
+        return self._from_indices(indices).to(self.dtype).contiguous()
 
     def rand(self, shape: Shape = None) -> Tensor:
         size = as_size(shape) + self._choice_shape
@@ -96,6 +114,27 @@ class _Choices(TensorSpec):
     def _projected(self, val: Tensor, masks: Sequence[Tensor | None]) -> Tensor:
         parts = zip(self._indices(val), self._sizes, masks, strict=True)
         return self._from_indices([_nearest_allowed(*part) for part in parts]).to(self.dtype)
+
+    def to_one_hot_spec(self) -> _Choices:
+        """The same choices as one-hot vectors."""
+        return self
+
+    def to_categorical_spec(self) -> _Choices:
+        """The same choices as indices."""
+        return self
+
+    def to_one_hot(self, val: Tensor, safe: bool | None = None) -> Tensor:
+        """`val` as a value of `to_one_hot_spec()`. With `safe`, it must be in the spec."""
+        return self._converted(val, self.to_one_hot_spec(), safe)
+
+    def to_categorical(self, val: Tensor, safe: bool | None = None) -> Tensor:
+        """`val` as a value of `to_categorical_spec()`. With `safe`, it must be in the spec."""
+        return self._converted(val, self.to_categorical_spec(), safe)
+
+    def _converted(self, val: Tensor, target: _Choices, safe: bool | None) -> Tensor:
+        if safe:
+            self.assert_is_in(val)
+        return val if target is self else target._from_indices(self._indices(val)).to(target.dtype)
 
     def _map_tensors(self, function: Callable[[Tensor], Tensor]) -> Self:
         spec = super()._map_tensors(function)
@@ -127,51 +166,38 @@ class Categorical(_Choices):
     def _from_indices(self, indices: Sequence[Tensor]) -> Tensor:
         return indices[0]
 
-    def to_one_hot(self, val: Tensor) -> Tensor:
-        return one_hot(val.long(), self.n).bool()
-
     def to_one_hot_spec(self) -> OneHot:
         return OneHot(self.n, (*self.shape, self.n), self.device, mask=self.mask)
 
-    def to_categorical_spec(self) -> Self:
-        return self
-
 
 class MultiCategorical(_Choices):
-    """Several indices along the last dimension, each below its entry of `nvec`."""
-
-    _event_ndim = 1
+    """Several indices, each below its entry of `nvec`, whose shape the spec's own ends with."""
 
     def __init__(
         self, nvec: Any, shape: Shape = None, device: Any = None, dtype: Any = torch.int64, mask: Tensor | None = None
     ) -> None:
-        sizes = np.atleast_1d(np.asarray(nvec))
-        rows = sizes.reshape(-1, sizes.shape[-1])
-        if (rows != rows[0]).any():
-            raise ValueError(f"Every row of nvec must be the same, got {sizes.tolist()}. Flatten it.")
-        self._sizes = [whole_number("each entry of nvec", n) for n in rows[0].tolist()]
-        shape = _ending_in(sizes.shape if shape is None else shape, len(self._sizes), self)
-        super().__init__(shape, BoxList(map(CategoricalBox, self._sizes)), device, dtype or torch.int64, "discrete")
+        sizes = np.atleast_1d(nvec.tolist() if isinstance(nvec, Tensor) else nvec)
+        shape = sizes.shape if shape is None else shape
+        while sizes.ndim > 1 and (sizes == sizes[0]).all():  # a dimension that only repeats is a batch
+            sizes = sizes[0]
+        self._sizes = [whole_number("each entry of nvec", n) for n in sizes.ravel().tolist()]
+        self._event_ndim, self._event_shape = sizes.ndim, sizes.shape
+        space = BoxList(map(CategoricalBox, self._sizes))
+        super().__init__(_ending_in(shape, sizes.shape, self), space, device, dtype or torch.int64, "discrete")
         self.update_mask(mask)
 
     @property
     def nvec(self) -> Tensor:
-        return torch.tensor(self._sizes, device=self.device).expand(self.shape)
+        return torch.tensor(self._sizes, device=self.device).view(self._event_shape).expand(self._value_shape())
 
     def _indices(self, val: Tensor) -> Sequence[Tensor]:
-        return _rounded(val).unbind(-1)
+        return _rounded(val).flatten(-self._event_ndim).unbind(-1)
 
     def _from_indices(self, indices: Sequence[Tensor]) -> Tensor:
-        return torch.stack(list(indices), -1)
-
-    def to_one_hot(self, val: Tensor) -> Tensor:
-        return self.to_one_hot_spec()._from_indices(self._indices(val)).bool()
+        return torch.stack(list(indices), -1).unflatten(-1, self._event_shape)
 
     def to_one_hot_spec(self) -> MultiOneHot:
         return MultiOneHot(self._sizes, (*self._choice_shape, sum(self._sizes)), self.device, mask=self.mask)
-
-    def to_categorical_spec(self) -> Self:
-        return self
 
 
 class OneHot(_Choices):
@@ -202,24 +228,18 @@ class OneHot(_Choices):
         spec = self.to_categorical_spec()
         index = torch.as_tensor(val if isinstance(val, Tensor) else np.array(val))
         indices = spec._indices(index)
-        if any(((i < 0) | (i >= n)).any() for i, n in zip(indices, self._sizes, strict=True)):
+        if len(indices) != len(self._sizes) or any(
+            ((i < 0) | (i >= n)).any() for i, n in zip(indices, self._sizes, strict=True)
+        ):
             raise ValueError(f"Expected indices from 0 to below {self._sizes}, got {val}.")
         return self._from_indices(indices).to(device=None if ignore_device else self.device, dtype=self.dtype)
 
     def to_numpy(self, val: Tensor, safe: bool | None = None) -> Any:
         """One-hot vectors as indices."""
-        if safe:
-            self.assert_is_in(val)
-        return self.to_categorical(val).numpy(force=True)
-
-    def to_categorical(self, val: Tensor) -> Tensor:
-        return self.to_categorical_spec()._from_indices(self._indices(val))
+        return self.to_categorical(val, safe).numpy(force=True)
 
     def to_categorical_spec(self) -> _Choices:
         return Categorical(self.n, self._choice_shape, self.device, mask=self.mask)
-
-    def to_one_hot_spec(self) -> Self:
-        return self
 
 
 class MultiOneHot(OneHot):
@@ -249,13 +269,20 @@ class Binary(TensorSpec):
     def n(self) -> int:
         return self.shape[-1] if self.shape else 1
 
+    def cardinality(self) -> int:
+        return 2**self.n
+
+    def enumerate(self, use_mask: bool = False) -> Tensor:
+        bits = MultiCategorical([2] * self.n, self.shape or None, self.device, self.dtype).enumerate()
+        return bits.reshape(-1, *self.shape)
+
     def _take(self, positions: Tensor, ndim: int) -> Self:
         spec = super()._take(positions, ndim)
         spec.space = BinaryBox(spec.n)
         return spec
 
     def rand(self, shape: Shape = None) -> Tensor:
-        return _draw(2, as_size(shape) + self.shape, None, self.device).to(self.dtype)
+        return _draw(2, self._value_shape(shape), None, self.device).to(self.dtype)
 
     def _allows(self, val: Tensor) -> Tensor:
         return ((val == 0) | (val == 1)).all()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torchrl._aliases import old_keywords
-from torchrl.data.tensor_specs.base import Shape, TensorSpec, as_size
+from torchrl.data.tensor_specs.base import Shape, TensorSpec
 from torchrl.data.tensor_specs.boxes import ContinuousBox
 from torchrl.ops import noise
 
@@ -21,6 +22,17 @@ def dtype_range(dtype: torch.dtype) -> tuple[Any, Any]:
         return False, True
     info = torch.finfo(dtype) if dtype.is_floating_point or dtype.is_complex else torch.iinfo(dtype)
     return info.min, info.max
+
+
+def cast_bound(bound: Tensor, dtype: torch.dtype) -> Tensor:
+    """`bound` as `dtype`. Beyond the range of an integer dtype it becomes the nearest end, rather than wrap around."""
+    if dtype.is_floating_point or dtype is bound.dtype:
+        return bound.to(dtype)
+    smallest, largest = (torch.tensor(end, dtype=dtype, device=bound.device) for end in dtype_range(dtype))
+    wide = bound.double()
+    return torch.where(
+        wide <= smallest.double(), smallest, torch.where(wide >= largest.double(), largest, bound.to(dtype))
+    )
 
 
 def _uniform_integers(low: Tensor, high: Tensor, shape: torch.Size) -> Tensor:
@@ -59,19 +71,23 @@ class Unbounded(_Numeric):
 
     @property
     def space(self) -> ContinuousBox:
-        shape = [abs(size) for size in self.shape]
+        shape = self._value_shape()
         bounds = (torch.tensor(b, dtype=self.dtype, device=self.device).expand(shape) for b in dtype_range(self.dtype))
         return ContinuousBox(*bounds)
 
     @space.setter
     def space(self, value: Any) -> None:
-        """The bounds follow from the dtype."""
+        if value is not None:
+            raise AttributeError("The bounds of Unbounded follow from its dtype. For others, use Bounded.")
 
     def rand(self, shape: Shape = None) -> Tensor:
-        size = as_size(shape) + self.shape
+        size = self._value_shape(shape)
         if self.dtype.is_floating_point:
             return noise.normal(size, self.dtype, self.device)
         return _uniform_integers(self.space.low, self.space.high, size)
+
+    def _map_tensors(self, function: Callable[[Tensor], Tensor]) -> Self:
+        return copy.copy(self)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(shape={list(self.shape)}, dtype={self.dtype}, device={self.device})"
@@ -109,8 +125,10 @@ class Bounded(_Numeric):
         bounds = [b.detach() if isinstance(b, Tensor) else torch.from_numpy(np.array(b)) for b in (low, high)]
         if shape is None:
             self.shape = torch.broadcast_shapes(bounds[0].shape, bounds[1].shape) or torch.Size([1])
+        if any(bound.isnan().any() for bound in bounds):
+            raise ValueError(f"Bounds must not be NaN, got low={low} and high={high}.")
         try:
-            low, high = (b.to(self.device, self.dtype).expand([abs(n) for n in self.shape]).clone() for b in bounds)
+            low, high = (cast_bound(b, self.dtype).to(self.device).expand(self._value_shape()).clone() for b in bounds)
         except RuntimeError:
             shapes = [list(bound.shape) for bound in bounds]
             raise ValueError(f"Bounds of shapes {shapes} do not fit the shape {list(self.shape)}.") from None
@@ -129,7 +147,7 @@ class Bounded(_Numeric):
 
     def rand(self, shape: Shape = None) -> Tensor:
         """Uniform between finite bounds; exponential from a single one; normal where there is none."""
-        size, low, high = as_size(shape) + self.shape, self.space.low, self.space.high
+        size, low, high = self._value_shape(shape), self.space.low, self.space.high
         if not self.dtype.is_floating_point:
             return _uniform_integers(low, high, size)
         share = noise.uniform(size, self.dtype, self.device)
@@ -159,11 +177,7 @@ class Bounded(_Numeric):
     def to(self, dest: Any) -> Self:
         spec = super().to(dest)
         if isinstance(dest, torch.dtype):
-            bounds = [self.low, self.high]
-            if self.dtype.is_floating_point and not dest.is_floating_point:
-                smallest, largest = dtype_range(dest)
-                bounds = [bound.double().clamp(smallest, min(largest, 2**62)) for bound in bounds]
-            spec.space = ContinuousBox(*(bound.to(dest) for bound in bounds))
+            spec.space = ContinuousBox(cast_bound(spec.low, dest), cast_bound(spec.high, dest))
         return spec
 
 

@@ -11,22 +11,33 @@ from torch import Tensor
 
 from torchrl.data.tensor_specs.base import Shape, TensorSpec, as_size
 from torchrl.data.tensor_specs.boxes import ContinuousBox
-from torchrl.data.tensor_specs.composite import Composite
+from torchrl.data.tensor_specs.composite import Composite, is_key
 from torchrl.data.tensor_specs.numeric import Bounded
+
+
+def _alike(specs: Sequence[Any]) -> bool:
+    return len({None if spec is None else (spec.shape, spec.dtype) for spec in specs}) == 1
 
 
 def stack(specs: Sequence[Any], dim: int = 0) -> Any:
     """One ordinary spec where one can describe the stack, else a `Stacked` or a `StackedComposite`."""
     first = specs[0]
+    if not -first.ndim - 1 <= dim <= first.ndim:
+        raise IndexError(f"Cannot stack specs of shape {list(first.shape)} along dimension {dim}.")
     dim = dim % (first.ndim + 1)
     shape = (*first.shape[:dim], len(specs), *first.shape[dim:])
     if all(isinstance(spec, Composite) for spec in specs):
         if all(spec.shape == first.shape and set(spec) == set(first) for spec in specs):
-            entries = {name: None if first[name] is None else stack([s[name] for s in specs], dim) for name in first}
-            if all(spec is None or -1 not in spec.shape for spec in entries.values()):
-                return Composite(entries, shape=shape, device=first.device)
+            entries = {name: [spec[name] for spec in specs] for name in first}
+            if all(map(_alike, entries.values())):
+                joined = {name: None if parts[0] is None else stack(parts, dim) for name, parts in entries.items()}
+                return Composite(joined, shape=shape, device=first.device)
         return StackedComposite(*specs, dim=dim)
-    if dim <= first.ndim - first._event_ndim and all(getattr(spec, "mask", None) is None for spec in specs):
+    if (
+        dim <= first._free_ndim
+        and not isinstance(first, Stacked)
+        and all(getattr(spec, "mask", None) is None for spec in specs)
+    ):
         result = first.unsqueeze(dim).expand(shape)
         if all(spec == first for spec in specs):
             return result
@@ -70,7 +81,7 @@ class Stacked(TensorSpec):
         return val.ndim - self.ndim + self.dim
 
     def is_in(self, val: Any) -> bool:
-        parts = val.unbind(self._dim_in(val)) if val.ndim >= self.ndim else ()
+        parts = val.unbind(self._dim_in(val)) if getattr(val, "ndim", -1) >= self.ndim else ()
         return len(parts) == len(self._specs) and all(s.is_in(p) for s, p in zip(self._specs, parts, strict=True))
 
     def project(self, val: Any) -> Any:
@@ -86,13 +97,16 @@ class Stacked(TensorSpec):
     def to(self, dest: Any) -> Self:
         return self._each(lambda spec: spec.to(dest))
 
-    def _rearranged(self, function: Callable[[Tensor], Tensor]) -> Self:
-        leading = self.shape[: self.dim + 1]
-        return self._take(function(torch.arange(leading.numel()).view(leading)), len(leading))
+    @property
+    def _free_ndim(self) -> int:
+        return self.dim + 1
 
-    def expand(self, *shape: Any) -> Self:
-        size = self._leading(shape)
-        return self._rearranged(lambda positions: positions.expand(size[: len(size) - self.ndim + self.dim + 1]))
+    def __getitem__(self, index: Any) -> Any:
+        if self.ndim > self._free_ndim and any(part is ... for part in (index if type(index) is tuple else [index])):
+            raise IndexError(
+                f"Only the first {self._free_ndim} dimensions of this stack can be indexed: leave out '...'."
+            )
+        return super().__getitem__(index)
 
     def _take(self, positions: Tensor, ndim: int) -> Any:
         if ndim <= self.dim:
@@ -122,7 +136,16 @@ class StackedComposite(Stacked):
         """The keys that all the Composites have."""
         return [key for key in self._specs[0].keys(include_nested, leaves_only) if all(key in s for s in self._specs)]
 
+    def values(self, include_nested: bool = False, leaves_only: bool = False) -> list[Any]:
+        return [self[key] for key in self.keys(include_nested, leaves_only)]
+
+    def items(self, include_nested: bool = False, leaves_only: bool = False) -> list[tuple[Any, Any]]:
+        return [(key, self[key]) for key in self.keys(include_nested, leaves_only)]
+
+    def __contains__(self, item: Any) -> bool:
+        return all(item in spec for spec in self._specs) if is_key(item) else self.is_in(item)
+
     def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, str | tuple) and index in self.keys(True):
+        if is_key(index):
             return stack([spec[index] for spec in self._specs], self.dim)
         return super().__getitem__(index)
