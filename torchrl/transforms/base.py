@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self, TypeVar
 
 from tensordict import TensorDictBase
 from tensordict.utils import NestedKey
@@ -17,6 +17,9 @@ from torchrl.data.tensor_specs import Composite, TensorSpec
 from torchrl.ops.lanes import Guard, Unsupported
 
 Keys = NestedKey | Sequence[NestedKey] | None
+T = TypeVar("T")
+
+_MODULE_TABLES = {name for name, value in vars(nn.Module()).items() if isinstance(value, dict | set)}
 
 
 class Transform(nn.Module):
@@ -68,8 +71,7 @@ class Transform(nn.Module):
         return self._map(next_tensordict, optional=self._is_reward)
 
     def _is_reward(self, key: NestedKey) -> bool:
-        parent = self.parent
-        return key == "reward" or (parent is not None and key in parent.reward_keys)
+        return key == "reward" or (self.container is not None and key in self.parent.reward_keys)
 
     def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
         """Transforms the result of a step. `tensordict` is the step's input."""
@@ -77,8 +79,10 @@ class Transform(nn.Module):
 
     def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> TensorDictBase:
         """Transforms the result of a reset. In a partial reset, `tensordict["_reset"]` says which envs count."""
-        # A subclass's own `_call` may assume a step, so it says for itself what a reset does.
-        return self._call(tensordict_reset) if type(self)._call is Transform._call else tensordict_reset
+        # A subclass with hooks of its own may assume a step in them, so it says for itself what a reset does.
+        if any(getattr(type(self), hook) is not getattr(Transform, hook) for hook in ("_call", "_step", "_reset")):
+            return tensordict_reset
+        return self._map(tensordict_reset, optional=lambda key: True)
 
     def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Transforms what a step is given."""
@@ -101,23 +105,27 @@ class Transform(nn.Module):
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Transforms stored data in place. A key that exists only under "next", as the reward does, is found there."""
         for read, written in self._pairs():
-            data = tensordict
-            if tensordict.get(read, None) is None and tensordict.get(as_key(("next", read)), None) is not None:
-                data = tensordict.get("next")
+            data = holder_of(read, tensordict)
             data.set(written, self._apply_transform(require(data, read, self)))
         return tensordict
 
     def transform_output_spec(self, output_spec: Composite) -> Composite:
-        for name in ("observation", "reward", "done"):
-            key = f"full_{name}_spec"
-            output_spec[key] = getattr(self, f"transform_{name}_spec")(output_spec[key])
-        return output_spec
+        return self._transform_groups(output_spec, ("observation", "reward", "done"))
 
     def transform_input_spec(self, input_spec: Composite) -> Composite:
-        for name in ("action", "state"):
-            key = f"full_{name}_spec"
-            input_spec[key] = getattr(self, f"transform_{name}_spec")(input_spec[key])
-        return input_spec
+        return self._transform_groups(input_spec, ("action", "state"))
+
+    def _transform_groups(self, specs: Composite, groups: tuple[str, ...]) -> Composite:
+        for group in groups:
+            key, method = f"full_{group}_spec", f"transform_{group}_spec"
+            names = specs[key].keys(True, True)
+            spec = getattr(self, method)(specs[key])
+            if not isinstance(spec, TensorSpec):
+                raise TypeError(f"{type(self).__name__}.{method} must return a spec, got {type(spec).__name__}.")
+            if not isinstance(spec, Composite):
+                spec = Composite({names[0] if len(names) == 1 else group: spec}, shape=specs.shape)
+            specs[key] = spec
+        return specs
 
     def transform_observation_spec(self, observation_spec: Composite) -> Composite:
         return observation_spec
@@ -151,17 +159,36 @@ class Transform(nn.Module):
             raise ValueError(f"This {type(self).__name__} is already in use. Pass `transform.clone()` instead.")
         vars(self)["_container"] = container  # not a child module
 
-    def _specs_changed(self) -> None:
-        """Call when something that the specs depend on has changed."""
+    def _env(self) -> Any:
+        """`parent`, for a transform that cannot do without."""
+        if self.container is None:
+            raise RuntimeError(f"{type(self).__name__} works only inside a TransformedEnv.")
+        return self.parent
+
+    def _per_env(self, compute: Callable[[], T]) -> T:
+        """`compute()`, a method of this transform, worked out once for as long as the env's specs stay the same."""
+        env = self.container
+        return compute() if env is None else env._cached((id(self), compute.__name__), compute)
+
+    def empty_cache(self) -> None:
+        """Makes the env work out its specs again. Call it after changing something that they depend on."""
         if self.container is not None:
             self.container.empty_cache()
 
     def clone(self) -> Self:
-        """A copy that belongs to no env."""
-        return copy.deepcopy(self, {} if self._container is None else {id(self._container): None})
+        """A copy that belongs to no env. It shares parameters and statistics, so it follows the original's training."""
+        clone = copy.copy(self)
+        for name, value in vars(self).items():
+            if name in _MODULE_TABLES:
+                vars(clone)[name] = copy.copy(value)
+        clone._attach(None)
+        return clone
 
     def _leaves(self) -> list[Transform]:
         return [self]
+
+    def dump(self, **kwargs: Any) -> None:
+        """Writes out whatever the transform has recorded."""
 
     def close(self) -> None:
         """Called when the env is closed."""
@@ -177,12 +204,11 @@ class Transform(nn.Module):
 class Compose(Transform):
     """Transforms in order. Their inverses run in the opposite order."""
 
-    def __init__(self, *transforms: Any) -> None:
+    def __init__(self, *parts: Any, transforms: Sequence[Transform | Callable] = ()) -> None:
         super().__init__()
         self.transforms: Any = nn.ModuleList()
-        for transform in (
-            transforms[0] if len(transforms) == 1 and isinstance(transforms[0], list | tuple) else transforms
-        ):
+        listed = parts[0] if len(parts) == 1 and isinstance(parts[0], list | tuple) else parts
+        for transform in (*listed, *transforms):
             self.append(transform)
 
     def append(self, transform: Transform | Callable) -> None:
@@ -194,7 +220,21 @@ class Compose(Transform):
         transform = as_transform(transform)
         transform._attach(self)
         self.transforms.insert(index + len(self) if index < 0 else index, transform)
-        self._specs_changed()
+        self.empty_cache()
+
+    def pop(self, index: int = -1) -> Transform:
+        """Removes a transform, which is then free for another env."""
+        transform = self.transforms.pop(index)
+        transform._attach(None)
+        self.empty_cache()
+        return transform
+
+    def clone(self) -> Self:
+        clone = super().clone()
+        clone.transforms = nn.ModuleList()
+        for transform in self:
+            clone.append(transform.clone())
+        return clone
 
     def __len__(self) -> int:
         return len(self.transforms)
@@ -213,10 +253,13 @@ class Compose(Transform):
 
     @property
     def _has_inverse(self) -> bool:
-        return any(transform._has_inverse for transform in self)
+        return bool(self._per_env(self._inverses)) or type(self)._inv_call is not Compose._inv_call
 
-    def _chain(self, method: str, value: Any, backwards: bool = False) -> Any:
-        for transform in reversed(list(self)) if backwards else self:
+    def _inverses(self) -> list[Transform]:
+        return [transform for transform in reversed(list(self)) if transform._has_inverse]
+
+    def _chain(self, method: str, value: Any, inverse: bool = False) -> Any:
+        for transform in self._per_env(self._inverses) if inverse else self:
             value = getattr(transform, method)(value)
         return value
 
@@ -227,19 +270,23 @@ class Compose(Transform):
         return self._chain("__call__", tensordict)
 
     def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
-        return self._chain("_inv_call", tensordict, backwards=True)
+        return self._chain("_inv_call", tensordict, inverse=True)
 
     def _inv_reset(self, tensordict: TensorDictBase) -> TensorDictBase:
-        return self._chain("_inv_reset", tensordict, backwards=True)
+        return self._chain("_inv_reset", tensordict, inverse=True)
 
     def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
         for transform in self:
             next_tensordict = transform._step(tensordict, next_tensordict)
+            if next_tensordict is None:
+                raise TypeError(f"{type(transform).__name__}._step or _call must return a TensorDict, got None.")
         return next_tensordict
 
     def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> TensorDictBase:
         for transform in self:
             tensordict_reset = transform._reset(tensordict, tensordict_reset)
+            if tensordict_reset is None:
+                raise TypeError(f"{type(transform).__name__}._reset must return a TensorDict, got None.")
         return tensordict_reset
 
     def transform_output_spec(self, output_spec: Composite) -> Composite:
@@ -252,10 +299,8 @@ class Compose(Transform):
         return self._chain("transform_observation_spec", observation_spec)
 
     def dump(self, **kwargs: Any) -> None:
-        """Calls `dump` on each transform that has one, such as a recorder."""
         for transform in self:
-            if hasattr(transform, "dump"):
-                transform.dump(**kwargs)  # type: ignore[operator]
+            transform.dump(**kwargs)
 
     def close(self) -> None:
         for transform in self:
@@ -305,24 +350,14 @@ def _apply_to_composite(method: Callable) -> Callable:
     return wrapper
 
 
-def reset_mask(tensordict: TensorDictBase | None, like: Tensor, key: NestedKey = "_reset") -> Tensor | None:
-    """Which envs a partial reset restarts, shaped to broadcast with `like`. None means all."""
-    mask = None if tensordict is None else tensordict.get(key, None)
-    if mask is None:
-        return None
-    mask = mask.squeeze(-1) if mask.ndim > tensordict.ndim else mask  # type: ignore[union-attr]
-    return mask.reshape(*mask.shape, *[1] * (like.ndim - mask.ndim))
+def holder_of(key: NestedKey, stored: TensorDictBase) -> TensorDictBase:
+    """`stored`, or its "next" entry for a key that exists only there, as the reward does."""
+    only_next = stored.get(key, None) is None and stored.get(as_key(("next", key)), None) is not None
+    return stored.get("next") if only_next else stored
 
 
-class SizedByData(Transform):
-    """A transform whose buffers get their shapes from data, and so also from a loaded `state_dict`."""
-
-    _sized_buffers: tuple[str, ...] = ()
-
-    def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any) -> None:
-        for name in self._sized_buffers:
-            saved, own = state_dict.get(prefix + name), self._buffers.get(name)
-            if saved is not None and (own is None or own.shape != saved.shape):
-                self.register_buffer(name, saved.clone())
-        super()._load_from_state_dict(state_dict, prefix, *args)
-        self._specs_changed()
+def time_dim(stored: TensorDictBase, reader: Transform) -> int:
+    """The batch dimension named "time", or else the last."""
+    if stored.ndim == 0:
+        raise ValueError(f"{type(reader).__name__} needs stored data with a time dimension.")
+    return stored.names.index("time") if "time" in stored.names else stored.ndim - 1

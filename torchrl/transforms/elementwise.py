@@ -6,13 +6,15 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import LazyStackedTensorDict, TensorDictBase
 from tensordict.utils import NestedKey
 from torch import Tensor
 
 from torchrl._aliases import old_keywords
+from torchrl.data._layout import entries, put
 from torchrl.data._pipeline import Pipeline
 from torchrl.data.tensor_specs import Bounded, Composite, TensorSpec, Unbounded
+from torchrl.data.tensor_specs.numeric import cast_bound
 from torchrl.ops import stepping
 from torchrl.ops.lanes import Guard, Unsupported
 from torchrl.transforms.base import Keys, Transform
@@ -23,6 +25,9 @@ class Elementwise(Transform):
 
     def _map_spec(self, spec: TensorSpec) -> TensorSpec:
         raise NotImplementedError
+
+    def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> TensorDictBase:
+        return self._call(tensordict_reset)
 
     def _map_input_spec(self, spec: TensorSpec) -> TensorSpec:
         """What a policy should give, for an env that takes `spec`."""
@@ -48,8 +53,11 @@ class Elementwise(Transform):
     def transform_state_spec(self, state_spec: Composite) -> Composite:
         return self._map_specs(state_spec, inverse=True)
 
+    def _stock_class(self) -> type:
+        return next(cls for cls in type(self).__mro__ if cls.__module__.startswith("torchrl."))
+
     def _extend(self, pipeline: Pipeline, guard: Guard) -> None:
-        guard.stock(self, next(cls for cls in type(self).__mro__ if cls.__module__.startswith("torchrl.")))
+        guard.stock(self, self._stock_class())
         for read, written in self._in_place_pairs(pipeline, inverse=False):
             source = pipeline.output(read, self)
             out = pipeline.outputs[written] = self._apply_transform(source).contiguous().clone()
@@ -77,6 +85,14 @@ def _each_leaf(spec: TensorSpec, function: Callable[[TensorSpec], TensorSpec]) -
     return function(spec.clone())
 
 
+def spec_under_reshape(function: Callable[[Any], Any], spec: TensorSpec) -> TensorSpec:
+    """The spec of `function(x)`, for a change of shape that tensors and specs both have."""
+    try:
+        return function(spec)
+    except ValueError:  # it takes a one-hot vector apart, say, which leaves plain numbers
+        return Unbounded(function(spec.zero()).shape, spec.device, spec.dtype)
+
+
 def spec_under_monotonic(function: Callable[[Tensor], Tensor], spec: TensorSpec) -> TensorSpec:
     """The spec of `function(x)`, for a function that is monotonic in each element."""
     like = function(spec.zero())
@@ -94,7 +110,10 @@ def spec_under_monotonic(function: Callable[[Tensor], Tensor], spec: TensorSpec)
 
 
 class DTypeCastTransform(Elementwise):
-    """Casts `dtype_in` to `dtype_out`, and back for the inverse. With no keys, it casts every entry of that dtype."""
+    """Casts `dtype_in` to `dtype_out`, and back for the inverse. Without `in_keys`, it casts every `dtype_in` entry.
+
+    With no keys at all, it also casts back the actions and states that the env takes as `dtype_in`.
+    """
 
     def __init__(
         self,
@@ -109,7 +128,7 @@ class DTypeCastTransform(Elementwise):
             raise ValueError("out_keys need in_keys, and out_keys_inv need in_keys_inv.")
         super().__init__(in_keys, out_keys, in_keys_inv, out_keys_inv)
         self.dtype_in, self.dtype_out = dtype_in, dtype_out
-        self._casts_all = in_keys is None and in_keys_inv is None
+        self._casts_outputs, self._casts_inputs = in_keys is None, in_keys is None and in_keys_inv is None
 
     def _apply_transform(self, obs: Tensor) -> Tensor:
         return obs.to(self.dtype_out)
@@ -123,37 +142,44 @@ class DTypeCastTransform(Elementwise):
     def _keys_to_cast(self, items: Any) -> list[NestedKey]:
         return [key for key, value in items if getattr(value, "dtype", None) is self.dtype_in]
 
+    def _input_pairs(self) -> list[tuple[NestedKey, NestedKey]]:
+        groups = () if self.container is None else self.parent.input_spec.values()
+        return [(key, key) for specs in groups for key in self._keys_to_cast(specs.items(True, True))]
+
+    def _pairs(self, inverse: bool = False) -> list[tuple[NestedKey, NestedKey]]:
+        return self._per_env(self._input_pairs) if inverse and self._casts_inputs else super()._pairs(inverse)
+
+    @property
+    def _has_inverse(self) -> bool:
+        return bool(self._pairs(inverse=True)) or super()._has_inverse
+
     def _map_specs(self, specs: Composite, inverse: bool = False) -> Composite:
-        if not self._casts_all:
+        if not (self._casts_inputs if inverse else self._casts_outputs):
             return super()._map_specs(specs, inverse)
         for key in self._keys_to_cast(specs.items(True, True)):
             specs[key] = self._map_spec(specs[key])
         return specs
 
-    def _attach(self, container: Any) -> None:
-        super()._attach(container)
-        if self._casts_all:
-            self.in_keys_inv, self.out_keys_inv = [], []
-
-    def transform_input_spec(self, input_spec: Composite) -> Composite:
-        if self._casts_all:
-            keys = self._keys_to_cast(item for part in input_spec.values() for item in part.items(True, True))
-            if keys != self.in_keys_inv:
-                self.in_keys_inv, self.out_keys_inv = keys, list(keys)
-        return super().transform_input_spec(input_spec)
-
     def _map(self, data: TensorDictBase, inverse: bool = False, optional: Callable | None = None) -> TensorDictBase:
-        if inverse or not self._casts_all:
+        if inverse or not self._casts_outputs:
             return super()._map(data, inverse, optional)
-        for key in self._keys_to_cast(data.items(True, True)):
-            data.set(key, self._apply_transform(data.get(key)))
+        if isinstance(data, LazyStackedTensorDict):
+            for part in data.tensordicts:
+                self._map(part)
+            return data
+        for name, value in list(entries(data).items()):
+            if isinstance(value, Tensor):
+                if value.dtype is self.dtype_in:
+                    put(data, name, self._apply_transform(value))
+            elif isinstance(value, TensorDictBase):
+                self._map(value)
         return data
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        return self._map(tensordict) if self._casts_all else super().forward(tensordict)
+        return self._map(tensordict) if self._casts_outputs else super().forward(tensordict)
 
     def _in_place_pairs(self, pipeline: Pipeline, inverse: bool) -> list[tuple[NestedKey, NestedKey]]:
-        if inverse or not self._casts_all:
+        if inverse or not self._casts_outputs:
             return self._pairs(inverse)
         return [(key, key) for key in self._keys_to_cast(pipeline.outputs.items())]
 
@@ -174,7 +200,7 @@ class DoubleToFloat(DTypeCastTransform):
 
 
 class ClipTransform(Elementwise):
-    """Clamps to `low` and `high`, of which one may be left out."""
+    """Clamps to `low` and `high`, of which one may be left out. Clipping an action leaves its spec as it is."""
 
     low: Tensor | None
     high: Tensor | None
@@ -195,25 +221,32 @@ class ClipTransform(Elementwise):
         if not (self.in_keys or self.in_keys_inv):
             raise TypeError("ClipTransform needs in_keys or in_keys_inv.")
         for name, bound in {"low": low, "high": high}.items():
-            dtype = None if isinstance(bound, Tensor) else torch.float64
-            self.register_buffer(name, None if bound is None else torch.as_tensor(bound, dtype=dtype))
+            self.register_buffer(name, None if bound is None else torch.as_tensor(bound).clone())
         if self.low is not None and self.high is not None and not (self.low <= self.high).all():
             raise ValueError(f"low must not exceed high, got {low} and {high}.")
 
     def _apply_transform(self, obs: Tensor) -> Tensor:
-        return obs.clamp(*(None if bound is None else bound.to(obs) for bound in (self.low, self.high)))
+        bounds = self.low, self.high
+        return obs.clamp(*[None if bound is None else cast_bound(bound, obs.dtype).to(obs.device) for bound in bounds])
 
     _inv_apply_transform = _apply_transform  # type: ignore[assignment]
 
     def _map_spec(self, spec: TensorSpec) -> TensorSpec:
         return spec_under_monotonic(self._apply_transform, spec)
 
+    def _map_input_spec(self, spec: TensorSpec) -> TensorSpec:
+        return spec
+
     def _stage(self, out: Tensor, source: Tensor, envs: int, guard: Guard) -> stepping.Stage:
         bounds = [bound for bound in (self.low, self.high) if bound is not None]
         row = source.shape[len(self.container.batch_size) :]
-        if source.dtype is not torch.float32 or any(bound.ndim > len(row) for bound in bounds):
+        if (
+            source.dtype is not torch.float32
+            or out.shape != source.shape
+            or any(bound.ndim > len(row) for bound in bounds)
+        ):
             return super()._stage(out, source, envs, guard)
-        guard.probe(lambda: [bound._version for bound in bounds])
+        guard.probe(lambda: [bound.tolist() for bound in bounds])  # the stage holds copies
         low, high = (self._apply_transform(torch.full(row, end)) for end in (-torch.inf, torch.inf))
         return stepping.clamp(out, source, low, high, envs)
 
@@ -238,6 +271,18 @@ class SignTransform(Elementwise):
         return Bounded(-1 if spec.dtype.is_signed else 0, 1, spec.shape, spec.device, spec.dtype)
 
 
+def _check_dims(allow_positive_dim: bool, *dims: int) -> None:
+    if max(dims) >= 0 and not allow_positive_dim:
+        raise ValueError(
+            f"Dimensions must be negative, so that they suit any batch shape, got {list(dims)}. "
+            "With allow_positive_dim=True, they count from the end of the env's batch."
+        )
+
+
+def _after_batch(dim: int, transform: Transform) -> int:
+    return dim if dim < 0 or transform.container is None else dim + len(transform.container.batch_size)
+
+
 class UnsqueezeTransform(Elementwise):
     """Inserts a dimension of size 1 at `dim`; the inverse removes it."""
 
@@ -253,39 +298,38 @@ class UnsqueezeTransform(Elementwise):
         out_keys_inv: Keys = None,
     ) -> None:
         super().__init__(in_keys, out_keys, in_keys_inv, out_keys_inv)
-        if dim >= 0 and not allow_positive_dim:
-            raise ValueError("dim must be negative, so that it suits any batch shape; or pass allow_positive_dim=True.")
+        _check_dims(allow_positive_dim, dim)
         if not (self.in_keys or self.in_keys_inv):
             raise TypeError("UnsqueezeTransform needs in_keys or in_keys_inv.")
         self.dim = dim
 
-    def _full_dim(self) -> int:
-        env = self.container
-        return self.dim if self.dim < 0 or env is None else self.dim + len(env.batch_size)
-
     def _apply_transform(self, obs: Tensor) -> Tensor:
-        return obs.unsqueeze(self._full_dim())
+        return obs.unsqueeze(_after_batch(self.dim, self))
 
     def _inv_apply_transform(self, state: Tensor) -> Tensor:
-        return state.squeeze(self._full_dim())
+        return state.squeeze(_after_batch(self.dim, self))
 
     def _map_spec(self, spec: TensorSpec) -> TensorSpec:
-        return spec.unsqueeze(self._full_dim())
+        return spec_under_reshape(self._apply_transform, spec)
 
 
 class FlattenObservation(Elementwise):
-    """Merges the dimensions from `first_dim` to `last_dim`, both negative. By default it reads "pixels"."""
+    """Merges the dimensions from `first_dim` to `last_dim`. By default it reads "pixels"."""
 
-    def __init__(self, first_dim: int, last_dim: int, in_keys: Keys = None, out_keys: Keys = None) -> None:
+    def __init__(
+        self,
+        first_dim: int,
+        last_dim: int,
+        in_keys: Keys = None,
+        out_keys: Keys = None,
+        allow_positive_dim: bool = False,
+    ) -> None:
         super().__init__(["pixels"] if in_keys is None else in_keys, out_keys)
-        if not first_dim <= last_dim < 0:
-            raise ValueError(
-                f"Expected first_dim <= last_dim < 0, to suit any batch shape; got {first_dim} and {last_dim}."
-            )
+        _check_dims(allow_positive_dim, first_dim, last_dim)
         self.first_dim, self.last_dim = first_dim, last_dim
 
     def _apply_transform(self, obs: Tensor) -> Tensor:
-        return obs.flatten(self.first_dim, self.last_dim)
+        return obs.flatten(_after_batch(self.first_dim, self), _after_batch(self.last_dim, self))
 
     def _map_spec(self, spec: TensorSpec) -> TensorSpec:
-        return spec.flatten(self.first_dim, self.last_dim)
+        return spec_under_reshape(self._apply_transform, spec)

@@ -3,31 +3,46 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDictBase
 from tensordict.utils import NestedKey
 from torch import Tensor
 
-from torchrl._checks import whole_number
+from torchrl._checks import refuse, whole_number
 from torchrl.data._layout import as_key, as_keys, as_path, put, require, sibling
 from torchrl.data._pipeline import Pipeline
 from torchrl.data.tensor_specs import Bounded, Categorical, Composite, TensorSpec, Unbounded
 from torchrl.ops import reverse_scan, stepping
 from torchrl.ops.lanes import Guard, Unsupported
-from torchrl.transforms.base import Keys, Transform
+from torchrl.transforms.base import Keys, Transform, holder_of, time_dim
+from torchrl.transforms.stateful import spread_over
+
+_SMALL_INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16)  # a sum would soon overflow in these
 
 
-def zeros_for(spec: TensorSpec, env: Any, data: TensorDictBase) -> Any:
-    """`spec.zero()`, with the batch shape of `data` where an env takes its batch shape from its input."""
-    return spec.zero(data.batch_size[: data.ndim - len(env.batch_size)])
+def _beyond_env(data: TensorDictBase, env: Any) -> torch.Size:
+    """The batch dimensions that a stateless env takes from its input."""
+    return data.batch_size[: data.ndim - len(env.batch_size)]
 
 
-def _needs_env(transform: Transform) -> Any:
-    if transform.container is None:
-        raise RuntimeError(f"{type(transform).__name__} works only inside a TransformedEnv.")
-    return transform.parent
+def _own_reset_keys(transform: Transform, keys: Keys) -> list[NestedKey]:
+    for key in as_keys(keys):
+        if as_path(key)[-1] != "_reset":
+            raise ValueError(
+                f'{type(transform).__name__} restarts with its env, so a reset key must be a "_reset", got {key!r}.'
+            )
+    return as_keys(keys)
+
+
+class _Clock(NamedTuple):
+    """The keys of one part of an env that resets as a whole."""
+
+    steps: NestedKey
+    truncated: NestedKey
+    done: NestedKey
+    nested_flags: list[NestedKey]  # those of agents, say, which the time limit also ends
 
 
 class StepCounter(Transform):
@@ -44,42 +59,48 @@ class StepCounter(Transform):
         self.max_steps = None if max_steps is None else whole_number("max_steps", max_steps)
         self.truncated_key, self.step_count_key, self.update_done = truncated_key, step_count_key, update_done
 
-    def _groups(self) -> list[tuple[NestedKey, NestedKey, NestedKey]]:
-        """The keys of the count, `truncated` and `done`, wherever the env resets."""
-        names = (self.step_count_key, self.truncated_key, "done")
-        return [tuple(sibling(key, name) for name in names) for key in _needs_env(self).reset_keys]  # type: ignore[misc]
+    def _find_clocks(self) -> list[_Clock]:
+        env, clocks = self._env(), []
+        raised = (self.truncated_key, "done") if self.update_done else (self.truncated_key,)
+        for key in env.reset_keys:
+            group = as_path(key)[:-1]
+            below = [flag for flag in env.done_keys if as_path(flag)[: len(group)] == group != as_path(flag)[:-1]]
+            own = [sibling(key, name) for name in (self.step_count_key, self.truncated_key, "done")]
+            clocks.append(_Clock(own[0], own[1], own[2], [flag for flag in below if as_path(flag)[-1] in raised]))
+        return clocks
 
     def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> TensorDictBase:
-        for count, truncated, done in self._groups():
-            flag = tensordict_reset.get(done)
-            put(tensordict_reset, count, torch.zeros_like(flag, dtype=torch.int64))
-            if self.max_steps is not None and tensordict_reset.get(truncated, None) is None:
-                put(tensordict_reset, truncated, torch.zeros_like(flag))
+        for clock in self._per_env(self._find_clocks):
+            flag = tensordict_reset.get(clock.done)
+            put(tensordict_reset, clock.steps, torch.zeros_like(flag, dtype=torch.int64))
+            if self.max_steps is not None and tensordict_reset.get(clock.truncated, None) is None:
+                put(tensordict_reset, clock.truncated, torch.zeros_like(flag))
         return tensordict_reset
 
     def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
-        for count_key, truncated, done in self._groups():
+        for count_key, truncated, done, nested_flags in self._per_env(self._find_clocks):
             count = require(tensordict, count_key, self) + 1
             put(next_tensordict, count_key, count)
             if self.max_steps is not None:
                 over = count >= self.max_steps
                 for key in (truncated, done) if self.update_done else (truncated,):
                     put(next_tensordict, key, over | next_tensordict.get(key, False))
+                for key in nested_flags:
+                    flag = next_tensordict.get(key)
+                    next_tensordict.set(key, flag | spread_over(over, flag))
         return next_tensordict
 
     def _add_counts(self, specs: Composite) -> Composite:
-        for count, _, done in self._groups():
-            flag = self.parent.full_done_spec[done]
-            specs[count] = Bounded(
-                0, self.max_steps or torch.iinfo(torch.int64).max, flag.shape, flag.device, torch.int64
-            )
+        for clock in self._find_clocks():
+            flag = self.parent.full_done_spec[clock.done]
+            specs[clock.steps] = Bounded(0, torch.iinfo(torch.int64).max, flag.shape, flag.device, torch.int64)
         return specs
 
     transform_observation_spec = transform_state_spec = _add_counts  # type: ignore[assignment]
 
     def transform_done_spec(self, done_spec: Composite) -> Composite:
-        for _, truncated, done in self._groups() if self.max_steps is not None else ():
-            done_spec[truncated] = done_spec[done].clone()
+        for clock in self._find_clocks() if self.max_steps is not None else ():
+            done_spec[clock.truncated] = done_spec[clock.done].clone()
         return done_spec
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -89,6 +110,8 @@ class StepCounter(Transform):
         guard.stock(self, StepCounter)
         if not self.update_done:
             raise Unsupported("StepCounter has update_done=False")
+        if self.max_steps is not None and any(clock.nested_flags for clock in self._find_clocks()):
+            raise Unsupported("StepCounter has nested done flags to set")
         if self.step_count_key in pipeline.outputs:
             raise Unsupported(f"two StepCounters write {self.step_count_key!r}")
         done = truncated = pipeline.output("done", self)
@@ -105,35 +128,40 @@ class StepCounter(Transform):
 class RewardSum(Transform):
     """Writes each reward's running sum as `episode_<name>`, 0 at a reset. An episode's total is under "next".
 
-    `reset_keys` is accepted for compatibility: a sum restarts whenever its part of the env does.
+    A sum restarts whenever its part of the env does, so `reset_keys` can only name the env's own. With `reward_spec`,
+    the sums are declared as rewards, not as observations.
     """
 
     def __init__(
         self, in_keys: Keys = None, out_keys: Keys = None, reset_keys: Keys = None, *, reward_spec: bool = False
     ) -> None:
         super().__init__(in_keys, out_keys or [])
-        self.reset_keys, self.reward_spec = as_keys(reset_keys), reward_spec
+        self.reset_keys, self.reward_spec = _own_reset_keys(self, reset_keys), reward_spec
 
-    def _pairs(self, inverse: bool = False) -> list[tuple[NestedKey, NestedKey]]:
-        if inverse:
-            return []
+    def _find_pairs(self) -> list[tuple[NestedKey, NestedKey]]:
         rewards = self.in_keys or (["reward"] if self.container is None else self.parent.reward_keys)
         totals = self.out_keys or [sibling(key, f"episode_{as_path(key)[-1]}") for key in rewards]
         if len(totals) != len(rewards):
             raise ValueError(f"RewardSum needs one output key for each of {rewards}, got {totals}.")
         return list(zip(rewards, totals, strict=True))
 
-    def _total_specs(self) -> dict[NestedKey, TensorSpec]:
-        env = _needs_env(self)
-        known = env.observation_spec.clone().update(env.full_reward_spec)
-        return {total: Unbounded(known[key].shape, known[key].device, known[key].dtype) for key, total in self._pairs()}
+    def _pairs(self, inverse: bool = False) -> list[tuple[NestedKey, NestedKey]]:
+        return [] if inverse else self._per_env(self._find_pairs)
+
+    def _total_specs(self) -> Composite:
+        env = self._env()
+        known, totals = env.observation_spec.clone().update(env.full_reward_spec), env.observation_spec.empty()
+        for key, total in self._pairs():
+            group = as_path(total)[:-1]
+            if group and group in known and group not in totals:  # keep the batch shape of a group of agents
+                totals[group] = known[group].empty()
+            dtype = torch.int64 if known[key].dtype in _SMALL_INTEGERS else known[key].dtype
+            totals[total] = Unbounded(known[key].shape, known[key].device, dtype)
+        return totals
 
     def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> TensorDictBase:
-        env = self.parent
-        for reward, total in self._pairs():
-            spec = env.full_reward_spec.get(reward, None) or env.observation_spec[reward]
-            tensordict_reset.set(total, zeros_for(spec, env, tensordict_reset))
-        return tensordict_reset
+        specs = self._per_env(self._total_specs)
+        return tensordict_reset.update(specs.zero(_beyond_env(tensordict_reset, self.container)))
 
     def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
         for reward, total in self._pairs():
@@ -141,15 +169,17 @@ class RewardSum(Transform):
         return next_tensordict
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        """Sums stored rewards along the last batch dimension, restarting after each `("next", "done")`."""
-        if "time" not in tensordict.names[-1:]:
-            raise ValueError('RewardSum needs stored data whose last batch dimension is named "time".')
-        data, time = tensordict.get("next", tensordict), tensordict.ndim - 1
+        """Sums stored rewards along the dimension named "time", restarting after each `("next", "done")`."""
+        if "time" not in tensordict.names:
+            raise ValueError('RewardSum needs stored data with a batch dimension named "time".')
+        time = time_dim(tensordict, self)
         for key, total in self._pairs():
+            data = holder_of(key, tensordict)
             reward = require(data, key, self)
-            done = data.get(sibling(key, "done"), None)
-            done = data.get("done", torch.zeros_like(reward, dtype=torch.bool)) if done is None else done
-            goes_on = ~done.reshape(*done.shape, *[1] * (reward.ndim - done.ndim)).roll(1, time)
+            beside = sibling(key, "done")
+            flags = (tensordict.get(name, None) for name in (("next", beside), beside, ("next", "done"), "done"))
+            done = next((flag for flag in flags if flag is not None), torch.zeros_like(reward, dtype=torch.bool))
+            goes_on = ~spread_over(done.squeeze(-1) if done.ndim > reward.ndim else done, reward).roll(1, time)
             data.set(total, reverse_scan(reward.flip(time), goes_on.flip(time), time).flip(time))
         return tensordict
 
@@ -180,9 +210,17 @@ class InitTracker(Transform):
         super().__init__()
         self.init_key = init_key
 
+    def _find_keys(self) -> list[tuple[NestedKey, NestedKey]]:
+        return [(sibling(key, self.init_key), sibling(key, "done")) for key in self._env().reset_keys]
+
+    @property
+    def init_keys(self) -> list[NestedKey]:
+        """Where the flag is written: beside each outermost "done"."""
+        return [key for key, _ in self._find_keys()]
+
     def _mark(self, data: TensorDictBase, value: bool) -> TensorDictBase:
-        for key in _needs_env(self).reset_keys:
-            put(data, sibling(key, self.init_key), torch.full_like(data.get(sibling(key, "done")), value))
+        for key, done in self._per_env(self._find_keys):
+            put(data, key, torch.full_like(data.get(done), value))
         return data
 
     def _call(self, next_tensordict: TensorDictBase) -> TensorDictBase:
@@ -195,10 +233,9 @@ class InitTracker(Transform):
         raise RuntimeError("InitTracker works only inside a TransformedEnv.")
 
     def transform_observation_spec(self, observation_spec: Composite) -> Composite:
-        env = _needs_env(self)
-        for key in env.reset_keys:
-            flag = env.full_done_spec[sibling(key, "done")]
-            observation_spec[sibling(key, self.init_key)] = Categorical(2, flag.shape, flag.device, torch.bool)
+        for key, done in self._find_keys():
+            flag = self.parent.full_done_spec[done]
+            observation_spec[key] = Categorical(2, flag.shape, flag.device, torch.bool)
         return observation_spec
 
     def _extend(self, pipeline: Pipeline, guard: Guard) -> None:
@@ -210,7 +247,8 @@ class TensorDictPrimer(Transform):
     """Adds entries at each reset, such as a recurrent state, and carries them on unless the policy writes new ones.
 
     Give their specs as `primers` or by name. They start at `default_value` (a number, a function, or one for each key;
-    by default 0), or `random`. Specs without the env's batch shape are expanded to it, unless `expand_specs` is False.
+    by default 0), or `random`. `expand_specs` says whether the specs lack the env's batch shape; it is needed only
+    where their shapes leave that open.
     """
 
     def __init__(
@@ -220,9 +258,13 @@ class TensorDictPrimer(Transform):
         default_value: float | Callable | Mapping | None = None,
         reset_key: NestedKey | None = None,
         expand_specs: bool | None = None,
+        single_default_value: bool = False,
+        call_before_env_reset: bool = False,
         **specs: TensorSpec,
     ) -> None:
         super().__init__()
+        refuse(self, single_default_value=single_default_value, call_before_env_reset=call_before_env_reset)
+        _own_reset_keys(self, reset_key)
         if primers is not None and specs:
             raise TypeError(f"Give the specs either as `primers` or by name, not both; got {list(specs)} by name.")
         if random and default_value is not None:
@@ -235,25 +277,32 @@ class TensorDictPrimer(Transform):
             if set(self.default_value) != set(keys):
                 raise KeyError(f"default_value must have the keys {keys}, got {list(self.default_value)}.")
         else:
-            self.default_value = dict.fromkeys(keys, default_value or 0)
+            self.default_value = dict.fromkeys(keys, 0 if default_value is None else default_value)
 
-    def _batched(self, batch_size: torch.Size) -> Composite:
-        has_batch = all(spec.shape[: len(batch_size)] == batch_size for spec in self.primers.values())
-        if self.expand_specs or (self.expand_specs is None and not has_batch):
+    def _batched(self) -> Composite:
+        batch_size, expand = self._env().batch_size, self.expand_specs
+        if expand is None and self.primers.shape != batch_size:
+            expand = True
+            if batch_size and all(spec.shape[: len(batch_size)] == batch_size for spec in self.primers.values()):
+                raise ValueError(
+                    f"The shapes of {self.primers.keys(True, True)} start with {list(batch_size)}, which may or may "
+                    "not be the env's batch. Pass expand_specs=False if it is, and True if not."
+                )
+        if expand:
             return self.primers.expand(batch_size + self.primers.shape)
         return Composite(self.primers, shape=batch_size)
 
     def _prime(self, data: TensorDictBase, specs: Composite, leading: torch.Size) -> TensorDictBase:
-        for key in self.default_value:
-            start, spec = self.default_value[key], specs[key]
-            value = spec.rand(leading) if self.random else spec.zero(leading)
-            data.set(key, value if self.random else value.copy_(torch.as_tensor(start() if callable(start) else start)))
-        return data
+        values = specs.rand(leading) if self.random else specs.zero(leading)
+        for key, start in () if self.random else self.default_value.items():
+            value = values.get(key)
+            if isinstance(value, Tensor):
+                value.copy_(torch.as_tensor(start() if callable(start) else start, dtype=value.dtype))
+        return data.update(values)
 
     def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> TensorDictBase:
-        env = _needs_env(self)
-        leading = tensordict_reset.batch_size[: tensordict_reset.ndim - len(env.batch_size)]
-        return self._prime(tensordict_reset, self._batched(env.batch_size), leading)
+        specs = self._per_env(self._batched)
+        return self._prime(tensordict_reset, specs, _beyond_env(tensordict_reset, self.container))
 
     def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
         for key in self.default_value:
@@ -266,6 +315,6 @@ class TensorDictPrimer(Transform):
         return self._prime(tensordict, self.primers, tensordict.batch_size[: tensordict.ndim - self.primers.ndim])
 
     def _add_specs(self, specs: Composite) -> Composite:
-        return specs.update(self._batched(specs.shape))
+        return specs.update(self._batched())
 
     transform_observation_spec = transform_state_spec = _add_specs  # type: ignore[assignment]

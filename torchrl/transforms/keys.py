@@ -7,7 +7,7 @@ from tensordict import TensorDictBase
 from tensordict.utils import NestedKey
 from torch import Tensor
 
-from torchrl.data._layout import as_key, as_keys, as_path, require
+from torchrl.data._layout import as_key, as_keys, as_path, put, require
 from torchrl.data._pipeline import Pipeline
 from torchrl.data.tensor_specs import Bounded, Composite, Unbounded
 from torchrl.ops import stepping
@@ -18,11 +18,14 @@ from torchrl.transforms.base import Keys, Transform
 def _drop(data: TensorDictBase | Composite, keys: list[NestedKey]) -> None:
     """Removes `keys`, and the nested containers that this leaves empty."""
     for key in keys:
-        path = as_path(key)
-        while path and data.pop(path, None) is not None:
-            path = path[:-1]
-            if path and not data.get(path).is_empty():
-                break
+        del data[key]
+        if type(key) is not str and data.get(key[:-1]).is_empty():
+            _drop(data, [as_key(key[:-1])])
+
+
+def _in_order(keys: list[NestedKey]) -> list[NestedKey]:
+    """The order that trained weights rely on: ("a", "z") sorts after "a1" and before "a_b"."""
+    return sorted(keys, key=lambda key: "_ ".join(as_path(key)))
 
 
 class CatTensors(Transform):
@@ -41,33 +44,39 @@ class CatTensors(Transform):
         unsqueeze_if_oor: bool = False,
         sort: bool = True,
     ) -> None:
-        super().__init__(sorted(as_keys(in_keys), key=as_path) if sort else in_keys, [out_key])
-        if dim >= 0:
-            raise ValueError(f"dim must be negative, so that it suits any batch shape, got {dim}.")
+        super().__init__(_in_order(as_keys(in_keys)) if sort else in_keys, [out_key])
         self.dim, self.del_keys, self.unsqueeze_if_oor, self.sort = dim, del_keys, unsqueeze_if_oor, sort
 
-    def _sources(self) -> list[NestedKey]:
-        if self.in_keys:
-            return self.in_keys
+    def _observations(self) -> list[NestedKey]:
         if self.container is None:
             raise RuntimeError("Outside an env, CatTensors needs in_keys.")
         keys = self.parent.observation_keys
-        return sorted(keys, key=as_path) if self.sort else keys
+        return _in_order(keys) if self.sort else keys
+
+    def _sources(self) -> list[NestedKey]:
+        return self.in_keys or self._per_env(self._observations)
 
     def _joined(self, values: list[Tensor], batch_ndim: int) -> Tensor:
-        for position, (key, value) in enumerate(zip(self._sources(), values, strict=True)):
-            missing = batch_ndim - self.dim - value.ndim
-            if missing > 0 and not self.unsqueeze_if_oor:
-                raise ValueError(
-                    f"{key!r} of shape {list(value.shape)} has no dimension {self.dim}: pass unsqueeze_if_oor=True."
-                )
-            values[position] = value.reshape(*value.shape, *[1] * missing)
+        if 0 <= self.dim < batch_ndim:
+            raise ValueError(f"dim={self.dim} is a batch dimension. A negative dim suits any batch shape.")
+        needed = batch_ndim - self.dim if self.dim < 0 else self.dim + 1
+        for position, value in enumerate(values):
+            if value.ndim < needed:
+                if not self.unsqueeze_if_oor:
+                    raise ValueError(
+                        f"{self._sources()[position]!r} of shape {list(value.shape)} has no dimension {self.dim} after "
+                        "the batch: pass unsqueeze_if_oor=True."
+                    )
+                values[position] = value.reshape(*value.shape, *[1] * (needed - value.ndim))
         return torch.cat(values, self.dim)
 
     def _call(self, next_tensordict: TensorDictBase) -> TensorDictBase:
-        joined = self._joined([require(next_tensordict, key, self) for key in self._sources()], next_tensordict.ndim)
-        _drop(next_tensordict, self._sources() if self.del_keys else [])
-        return next_tensordict.set(self.out_keys[0], joined)
+        keys = self._sources()
+        joined = self._joined([require(next_tensordict, key, self) for key in keys], len(next_tensordict.batch_size))
+        if self.del_keys:
+            _drop(next_tensordict, keys)
+        put(next_tensordict, self.out_keys[0], joined)
+        return next_tensordict
 
     forward = _call  # type: ignore[assignment]
 
@@ -113,6 +122,10 @@ class ExcludeTransform(Transform):
         return next_tensordict if self.inverse else next_tensordict.exclude(*self.excluded_keys)
 
     forward = _call  # type: ignore[assignment]
+
+    @property
+    def _has_inverse(self) -> bool:
+        return self.inverse
 
     def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
         return tensordict.exclude(*self.excluded_keys) if self.inverse else tensordict

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Self
+
 import torch
 from tensordict import TensorDictBase
 from tensordict.utils import NestedKey
@@ -9,15 +11,17 @@ from torch import Tensor
 
 from torchrl._checks import one_of, refuse, whole_number
 from torchrl.data._layout import as_key, as_path, require
-from torchrl.data.tensor_specs import Bounded, Composite, TensorSpec, Unbounded
-from torchrl.transforms.base import Keys, Transform, _apply_to_composite, reset_mask
+from torchrl.data.tensor_specs import Bounded, TensorSpec, Unbounded
+from torchrl.transforms.base import Keys, Transform, time_dim
+from torchrl.transforms.stateful import Stateful, spread_over
 
 
-class CatFrames(Transform):
+class CatFrames(Stateful):
     """Joins the last `N` frames along `dim`, oldest first. By default it reads "pixels".
 
     Before an episode's start it repeats the first frame (`padding="same"`) or uses `padding_value` ("constant").
-    On stored data, whose last batch dimension is time, it gives the same stacks, and restarts after each `done_key`.
+    On stored trajectories it gives the same stacks, and restarts after each `("next", done_key)`; list a key and its
+    "next" twin in one CatFrames. With `as_inverse`, a buffer stacks the frames that it is given, not those it samples.
     """
 
     def __init__(
@@ -31,74 +35,91 @@ class CatFrames(Transform):
         as_inverse: bool = False,
         reset_key: NestedKey | None = None,
         done_key: NestedKey | None = None,
+        future: bool = False,
+        mask_key: NestedKey | None = None,
     ) -> None:
         super().__init__(["pixels"] if in_keys is None else in_keys, out_keys)
-        refuse(self, as_inverse=as_inverse)
+        refuse(self, future=future, mask_key=mask_key)
         if dim >= 0:
             raise ValueError(f"dim must be negative, so that it suits any batch shape, got {dim}.")
-        self.N, self.dim = whole_number("N", N), dim
+        self.N, self.dim, self.as_inverse = whole_number("N", N), dim, as_inverse
         self.padding, self.padding_value = one_of("padding", padding, ["same", "constant", "zeros"]), padding_value
-        self.reset_key, self.done_key = reset_key or "_reset", done_key or "done"
-        self._stacks: dict[NestedKey, Tensor] = {}
+        if padding_value != 0 and padding != "constant":
+            raise ValueError(f'padding_value={padding_value} needs padding="constant", got {padding!r}.')
+        self.reset_key, self.done_key = reset_key, done_key or "done"
+
+    def clone(self) -> Self:
+        clone = super().clone()
+        clone._memory = self._memory.copy()  # each env has frames of its own
+        return clone
 
     def _padding_for(self, frame: Tensor) -> Tensor:
         return frame if self.padding == "same" else torch.full_like(frame, self.padding_value)
 
-    def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> TensorDictBase:
-        for read, written in self._pairs():
-            frame = require(tensordict_reset, read, self)
-            stack = torch.cat([self._padding_for(frame)] * (self.N - 1) + [frame], self.dim)
-            mask = reset_mask(tensordict, stack, self.reset_key)
-            self._stacks[read] = stack if mask is None else stack.where(mask, self._stacks.get(read, stack))
-            tensordict_reset.set(written, self._stacks[read].clone())
-        return tensordict_reset
+    def _after_reset(self, key: NestedKey, value: Tensor, batch_ndim: int, restarts: Tensor | None) -> Tensor:
+        if value.ndim + self.dim < batch_ndim:
+            raise ValueError(f"{key!r} of shape {list(value.shape)} has no dimension {self.dim} after the batch.")
+        stack = torch.cat([self._padding_for(value)] * (self.N - 1) + [value], self.dim)
+        if restarts is not None and key in self._memory:
+            stack = stack.where(spread_over(restarts, stack), self._memory[key])
+        self._memory[key] = stack
+        return stack.clone()
 
-    def _call(self, next_tensordict: TensorDictBase) -> TensorDictBase:
-        for read, written in self._pairs():
-            if read not in self._stacks:
-                raise RuntimeError("CatFrames has no frames yet: reset the env before stepping it.")
-            frame = require(next_tensordict, read, self)
-            size = frame.shape[self.dim]
-            self._stacks[read] = torch.cat(
-                [self._stacks[read].narrow(self.dim, size, (self.N - 1) * size), frame], self.dim
-            )
-            next_tensordict.set(written, self._stacks[read].clone())
-        return next_tensordict
+    def _after_step(self, key: NestedKey, value: Tensor, batch_ndim: int) -> Tensor:
+        stack, size = self._memory.get(key), value.shape[self.dim]
+        if stack is None:
+            raise RuntimeError(f"CatFrames has no frames of {key!r}: it stacks observations, from a reset on.")
+        self._memory[key] = stack = torch.cat([stack.narrow(self.dim, size, (self.N - 1) * size), value], self.dim)
+        return stack.clone()
+
+    @property
+    def _has_inverse(self) -> bool:
+        return self.as_inverse
+
+    def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
+        return self._stack_stored(tensordict) if self.as_inverse else tensordict
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        if tensordict.ndim == 0:
-            raise ValueError("CatFrames needs stored data with a time dimension.")
-        done = require(tensordict, as_key(("next", self.done_key)), self).reshape(tensordict.batch_size)
+        return tensordict if self.as_inverse else self._stack_stored(tensordict)
+
+    def _stack_stored(self, stored: TensorDictBase) -> TensorDictBase:
+        time, last = time_dim(stored, self), stored.ndim - 1
+        done = require(stored, as_key(("next", self.done_key)), self).reshape(stored.batch_size).movedim(time, last)
         steps = torch.arange(done.shape[-1], device=done.device)
         starts = (steps * done.roll(1, -1)).cummax(-1).values  # where each step's episode began
-        frames = {key: require(tensordict, key, self) for key in self.in_keys}
+        stacks = {}
         for read, written in self._pairs():
             is_next = as_path(read)[0] == "next"
-            past = frames.get(as_key(as_path(read)[1:])) if is_next else frames[read]
-            past = require(tensordict, as_path(read)[1:], self) if past is None else past
+            newest = require(stored, read, self).movedim(time, last)
+            past = require(stored, as_path(read)[1:], self).movedim(time, last) if is_next else newest
+            if newest.ndim + self.dim <= last:
+                raise ValueError(f"{read!r} of shape {list(newest.shape)} has no dimension {self.dim} after the batch.")
+            if (past.shape, past.dtype) != (newest.shape, newest.dtype):
+                raise ValueError(
+                    f"The frames before {read!r} are read from the root, where they have another shape or dtype. "
+                    "Give both keys to the same transforms."
+                )
             parts = [self._earlier(past, steps - lag + is_next, starts) for lag in range(self.N - 1, 0, -1)]
-            tensordict.set(written, torch.cat([*parts, frames[read]], self.dim))
-        return tensordict
+            stacks[written] = torch.cat([*parts, newest], self.dim).movedim(last, time)
+        for key, stack in stacks.items():
+            stored.set(key, stack)
+        return stored
 
     def _earlier(self, frames: Tensor, steps: Tensor, starts: Tensor) -> Tensor:
-        trailing = (..., *[None] * (frames.ndim - starts.ndim))
-        taken = frames.take_along_dim(steps.maximum(starts)[trailing], starts.ndim - 1)
-        return taken.where((steps >= starts)[trailing], self._padding_for(taken))
+        taken = frames.take_along_dim(spread_over(steps.maximum(starts), frames), starts.ndim - 1)
+        return taken.where(spread_over(steps >= starts, frames), self._padding_for(taken))
 
-    @_apply_to_composite
-    def transform_observation_spec(self, observation_spec: Composite) -> TensorSpec:
-        spec: TensorSpec = observation_spec
-        like = torch.cat([spec.zero()] * self.N, self.dim)
+    def _map_spec(self, spec: TensorSpec) -> TensorSpec:
+        if self.as_inverse:
+            raise ValueError("CatFrames(as_inverse=True) is for replay buffers, not for envs.")
+        if spec.ndim + self.dim < 0:
+            raise ValueError(f"CatFrames got frames of shape {list(spec.shape)}, which have no dimension {self.dim}.")
+        shape = torch.cat([spec.zero()] * self.N, self.dim).shape
         if not isinstance(spec, Bounded):
-            return Unbounded(like.shape, spec.device, spec.dtype)
+            return Unbounded(shape, spec.device, spec.dtype)
         low, high = spec.low.minimum(self._padding_for(spec.low)), spec.high.maximum(self._padding_for(spec.high))
-        return Bounded(
-            torch.cat([low] * self.N, self.dim),
-            torch.cat([high] * self.N, self.dim),
-            like.shape,
-            spec.device,
-            spec.dtype,
-        )
+        low, high = (torch.cat([bound] * self.N, self.dim) for bound in (low, high))
+        return Bounded(low, high, shape, spec.device, spec.dtype)
 
 
 class RandomCropTensorDict(Transform):
@@ -109,15 +130,12 @@ class RandomCropTensorDict(Transform):
 
     def __init__(self, sub_seq_len: int, sample_dim: int = -1, mask_key: NestedKey | None = None) -> None:
         super().__init__()
-        self.sub_seq_len, self.sample_dim, self.mask_key = (
-            whole_number("sub_seq_len", sub_seq_len),
-            sample_dim,
-            mask_key,
-        )
+        self.sub_seq_len = whole_number("sub_seq_len", sub_seq_len)
+        self.sample_dim, self.mask_key = sample_dim, mask_key
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        if tensordict.ndim == 0:
-            raise ValueError("RandomCropTensorDict needs data with a time dimension.")
+        if not -tensordict.ndim <= self.sample_dim < tensordict.ndim:
+            raise ValueError(f"Data of batch shape {list(tensordict.batch_size)} has no dimension {self.sample_dim}.")
         dim = self.sample_dim % tensordict.ndim
         real = torch.ones(tensordict.batch_size, dtype=torch.bool)
         if self.mask_key is not None:

@@ -1,0 +1,111 @@
+import pytest
+import torch
+from tensordict import TensorDict
+from transform_fixtures import REWARD, Counting, counting, half, play, scalars
+
+from torchrl.data import Categorical, Composite, Unbounded
+from torchrl.envs import Compose, InitTracker, RewardSum, StepCounter, TensorDictPrimer, TransformedEnv, check_env_specs
+
+
+def test_a_partial_reset_leaves_the_other_env_alone():
+    data = play(counting(StepCounter(), RewardSum(), InitTracker(), lengths=[2, 5]))
+    assert scalars(data, "step_count") == [[0, 1, 0, 1, 0], [0, 1, 2, 3, 4]]
+    assert scalars(data, ("next", "episode_reward")) == [[-0.5, 0, -0.5, 0, -0.5], [-0.5, 0, 1.5, 4, 7.5]]
+    assert scalars(data, "is_init") == [[1, 0, 1, 0, 1], [1, 0, 0, 0, 0]]
+    assert not data["next", "is_init"].any()
+
+
+@pytest.mark.parametrize(
+    ("counter", "truncated", "done", "terminated"),
+    [
+        (StepCounter(2), [0, 1, 0, 1], [0, 1, 0, 1], [0, 0, 0, 0]),
+        (StepCounter(3), [0, 0, 1, 0], [0, 0, 1, 0], [0, 0, 1, 0]),
+        (StepCounter(2, update_done=False), [0, 1, 1, 0], [0, 0, 1, 0], [0, 0, 1, 0]),
+    ],
+)
+def test_the_time_limit_truncates(counter, truncated, done, terminated):
+    after = play(counting(counter), 4)["next"]
+    assert [scalars(after, key) for key in ("truncated", "done", "terminated")] == [truncated, done, terminated]
+
+
+class Team(Counting):
+    def __init__(self):
+        super().__init__(5)
+        flag = Categorical(2, (1,), dtype=torch.bool)
+        self.full_done_spec = Composite(done=flag, agents=Composite(done=flag).expand(2))
+        self.full_reward_spec = Composite(agents=Composite(reward=Unbounded(1)).expand(2))
+
+    def _reset(self, tensordict):
+        return super()._reset(tensordict).set("agents", TensorDict(batch_size=[2]))
+
+    def _step(self, tensordict):
+        agents = TensorDict(
+            done=torch.zeros(2, 1, dtype=torch.bool), reward=torch.tensor([[1.0], [2.0]]), batch_size=[2]
+        )
+        return super()._step(tensordict).exclude("reward").set("agents", agents)
+
+
+def test_agents_have_their_own_sums_and_end_with_the_time_limit():
+    env = TransformedEnv(Team(), Compose(StepCounter(2), RewardSum()))
+    check_env_specs(env)
+    agents = play(env, 3)["next", "agents"]
+    assert scalars(agents, "episode_reward") == [[1, 2], [2, 4], [1, 2]]
+    assert scalars(agents, "done") == [[0, 0], [1, 1], [0, 0]] and not agents["terminated"].any()
+
+
+def test_a_sum_declared_as_a_reward_carries_on():
+    env = counting(RewardSum(reward_spec=True))
+    assert scalars(play(env), ("next", "episode_reward")) == [-0.5, 0, 1.5, -0.5, 0]
+    assert "episode_reward" in env.reward_keys
+
+
+@pytest.mark.parametrize("keys", [None, [REWARD]])
+def test_stored_rewards_sum_as_in_the_env(keys):
+    expected = play(counting(RewardSum(), lengths=[2, 4]))["next", "episode_reward"]
+    stored = play(Counting([2, 4]))
+    assert torch.equal(RewardSum(keys)(stored.clone())["next", "episode_reward"], expected)
+    assert torch.equal(RewardSum(keys)(stored.permute(1, 0))["next", "episode_reward"], expected.transpose(0, 1))
+    with pytest.raises(ValueError, match="time"):
+        RewardSum(keys)(stored.reshape(-1))
+
+
+@pytest.mark.parametrize("transform", [StepCounter, RewardSum])
+def test_a_step_without_the_running_value_is_refused(transform):
+    env = counting(transform())
+    env.reset()
+    with pytest.raises(KeyError, match=f"{transform.__name__} needs"):
+        env.step(half(TensorDict()))
+
+
+def test_a_primed_state_restarts_with_each_episode():
+    def cell(tensordict):
+        return half(tensordict).set(("next", "h"), tensordict["h"] + 1)
+
+    primer = TensorDictPrimer(h=Unbounded(1), g=Unbounded(1), default_value={"h": 0, "g": lambda: torch.ones(1)})
+    data = counting(primer, lengths=[3, 2]).rollout(6, cell, break_when_any_done=False)
+    assert scalars(data, "h") == [[0, 1, 2, 0, 1, 2], [0, 1, 0, 1, 0, 1]]
+    assert (data["next", "g"] == 1).all()
+    assert counting(TensorDictPrimer(h=Unbounded(2), default_value=torch.tensor([1, 2]))).reset()["h"].tolist() == [
+        1,
+        2,
+    ]
+
+
+def test_a_primer_does_not_guess_whether_a_size_is_the_batch():
+    def shape(*primers, **options):
+        return counting(TensorDictPrimer(*primers, **options), lengths=[3, 3]).reset()["h"].shape
+
+    assert shape(h=Unbounded((2, 4)), expand_specs=True) == (2, 2, 4)
+    assert shape(h=Unbounded((2, 4)), expand_specs=False) == shape(h=Unbounded(4)) == (2, 4)
+    assert shape(Composite(h=Unbounded((2, 4)), shape=[2])) == (2, 4)
+    with pytest.raises(ValueError, match="expand_specs"):
+        shape(h=Unbounded((2, 4)))
+
+
+def test_unsupported_settings_are_named():
+    with pytest.raises(NotImplementedError, match="call_before_env_reset"):
+        TensorDictPrimer(h=Unbounded(1), call_before_env_reset=True)
+    with pytest.raises(ValueError, match="my_flag"):
+        RewardSum(reset_keys=["my_flag"])
+    with pytest.raises(ValueError, match="max_steps"):
+        StepCounter(0)

@@ -1,0 +1,71 @@
+import pytest
+import torch
+from tensordict import TensorDict
+from transform_fixtures import NEXT_OBS, OBS, Counting, counting, half, play
+
+from torchrl.data import LazyTensorStorage, ReplayBuffer
+from torchrl.envs import CatFrames, Compose, RandomCropTensorDict, TransformedEnv
+
+
+class RestartsAtTen(Counting):
+    resets = 0
+
+    def _reset(self, tensordict):
+        self.resets += 1
+        return super()._reset(tensordict).set(OBS, torch.tensor([1.0 if self.resets == 1 else 10.0]))
+
+
+@pytest.mark.parametrize(("padding", "restarted"), [("same", [10, 10, 10]), ("constant", [0, 0, 10])])
+def test_a_stack_restarts_with_its_episode(padding, restarted):
+    live = play(TransformedEnv(RestartsAtTen(), CatFrames(3, -1, [OBS], padding=padding)), 4)
+    stored = CatFrames(3, -1, [OBS], padding=padding)(play(RestartsAtTen(), 4))
+    assert live[OBS][2:].tolist() == stored[OBS][2:].tolist() == [[1, 2, 3], restarted]
+
+
+@pytest.mark.parametrize("options", [{}, {"padding": "constant", "padding_value": -1}, {"as_inverse": True}])
+@pytest.mark.parametrize("frames", [1, 3])
+def test_a_buffer_gives_the_stacks_of_the_env(options, frames):
+    padding = {name: value for name, value in options.items() if name != "as_inverse"}
+    live = play(counting(CatFrames(frames, -1, ["pair"], **padding), lengths=[2, 5]), 7)
+    transform = CatFrames(frames, -1, ["pair", ("next", "pair")], **options)
+    buffer = ReplayBuffer(storage=LazyTensorStorage(2), transform=transform)
+    buffer.extend(play(Counting([2, 5]), 7))
+    assert (buffer[:] == live).all()
+
+
+def test_time_is_found_by_name():
+    stack = CatFrames(2, -1, [OBS, NEXT_OBS])
+    stored = play(Counting([2, 5]))
+    assert (stack(stored.clone().permute(1, 0)).permute(1, 0) == stack(stored)).all()
+
+
+def test_clones_keep_their_own_frames():
+    first = counting(CatFrames(2, -1, [OBS]))
+    second = counting(first.transform.clone())
+    start = first.reset()
+    play(second, 2)
+    assert first.step(half(start))[NEXT_OBS].tolist() == [1, 2]
+
+
+def test_misuse_is_refused():
+    with pytest.raises(ValueError, match="both keys"):
+        Compose(CatFrames(2, -1, [OBS]), CatFrames(2, -1, [NEXT_OBS]))(play(Counting()))
+    with pytest.raises(ValueError, match="no dimension -2"):
+        counting(CatFrames(2, -2, [OBS]), lengths=[2, 2]).reset()
+    with pytest.raises(ValueError, match="replay buffers"):
+        play(counting(CatFrames(2, -1, [OBS], as_inverse=True)))
+    with pytest.raises(ValueError, match="padding_value"):
+        CatFrames(2, -1, padding_value=1)
+    with pytest.raises(NotImplementedError, match="future"):
+        CatFrames(2, -1, future=True)
+
+
+def test_crops_are_consecutive_and_avoid_padding():
+    steps = torch.arange(6).expand(200, 6)
+    data = TensorDict(next={"t": steps[..., None]}, mask=steps < 4, batch_size=[200, 6], names=[None, "time"])
+    crop = RandomCropTensorDict(3, mask_key="mask")(data)
+    assert crop["next", "t"].squeeze(-1).unique(dim=0).tolist() == [[0, 1, 2], [1, 2, 3]]
+    assert crop.names == [None, "time"]
+    assert RandomCropTensorDict(2, sample_dim=0)(data.permute(1, 0)).shape == (2, 200)
+    with pytest.raises(ValueError, match="4 steps, fewer than 5"):
+        RandomCropTensorDict(5, mask_key="mask")(data)

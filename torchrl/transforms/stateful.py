@@ -1,0 +1,83 @@
+"""The base of transforms that remember the values they have seen, outside the data."""
+
+from __future__ import annotations
+
+from collections import UserDict
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.utils import NestedKey
+from torch import Tensor
+
+from torchrl.data._layout import as_path, put, require
+from torchrl.data._pipeline import Pipeline
+from torchrl.data.tensor_specs import Unbounded
+from torchrl.ops import stepping
+from torchrl.ops.lanes import Guard, Unsupported
+from torchrl.transforms.base import Keys
+from torchrl.transforms.elementwise import Elementwise
+
+
+class Stateful(Elementwise):
+    """Maps each key by `_after_step` and `_after_reset`, which keep what they need in `_memory`."""
+
+    reset_key: NestedKey | None = None
+
+    def __init__(self, in_keys: Keys, out_keys: Keys) -> None:
+        super().__init__(in_keys, out_keys)
+        # Not a plain dict, whose every update would look like a change of settings to a lane's guard.
+        self._memory: UserDict = UserDict()
+
+    def _after_step(self, key: NestedKey, value: Tensor, batch_ndim: int) -> Tensor:
+        raise NotImplementedError
+
+    def _after_reset(self, key: NestedKey, value: Tensor, batch_ndim: int, restarts: Tensor | None) -> Tensor:
+        """`restarts` marks the leading entries of `value` that a partial reset restarts. None means all."""
+        raise NotImplementedError
+
+    def _call(self, next_tensordict: TensorDictBase) -> TensorDictBase:
+        batch_ndim = len(next_tensordict.batch_size)
+        for read, written in self._pairs():
+            put(next_tensordict, written, self._after_step(read, require(next_tensordict, read, self), batch_ndim))
+        return next_tensordict
+
+    def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> TensorDictBase:
+        for read, written in self._pairs():
+            if not self._is_reward(read):
+                value, restarts = require(tensordict_reset, read, self), self._restarts(read, tensordict)
+                tensordict_reset.set(written, self._after_reset(read, value, tensordict_reset.ndim, restarts))
+        return tensordict_reset
+
+    def _restarts(self, key: NestedKey, request: TensorDictBase) -> Tensor | None:
+        reset_keys = [self.reset_key] if self.reset_key is not None else self._env().reset_keys
+        masks = {as_path(name)[:-1]: mask for name in reset_keys if (mask := request.get(name, None)) is not None}
+        for group, mask in masks.items():
+            if self.reset_key is not None or as_path(key)[: len(group)] == group:
+                return mask.squeeze(-1) if mask.ndim > request.ndim else mask
+        in_other_group = any(as_path(key)[: len(as_path(name)) - 1] == as_path(name)[:-1] for name in reset_keys)
+        return torch.zeros(request.batch_size, dtype=torch.bool) if masks and in_other_group else None
+
+    def _extend(self, pipeline: Pipeline, guard: Guard) -> None:
+        guard.stock(self, self._stock_class())
+        if self.reset_key not in (None, "_reset"):
+            raise Unsupported(f"{type(self).__name__} has its own reset_key")
+        for read, written in self._pairs():
+            source = pipeline.output(read, self)
+            out = pipeline.outputs[written] = self._map_spec(Unbounded(source.shape, dtype=source.dtype)).zero()
+            pipeline.stages.append(self._callback(read, out, source, pipeline.batch_size))
+
+    def _callback(self, key: NestedKey, out: Tensor, source: Tensor, batch_size: torch.Size) -> stepping.Stage:
+        batch_ndim, is_reward = len(batch_size), self._is_reward(key)
+
+        def reset(ended: bytes) -> None:
+            if any(ended) and not is_reward:
+                restarts = None if all(ended) else torch.tensor(list(ended), dtype=torch.bool).view(batch_size)
+                fresh = self._after_reset(key, source, batch_ndim, restarts)
+                out.copy_(fresh if restarts is None else fresh.where(spread_over(restarts, out), out))
+
+        return stepping.callback(lambda: out.copy_(self._after_step(key, source, batch_ndim)), reset)
+
+
+def spread_over(mask: Tensor, value: Tensor) -> Tensor:
+    """`mask`, which covers the leading dimensions of `value`, shaped to broadcast with it."""
+    return mask.reshape(*mask.shape, *[1] * (value.ndim - mask.ndim)).to(value.device)
