@@ -6,6 +6,7 @@ import functools
 import logging
 import math
 import os
+import sys
 import time
 from collections.abc import Callable, Iterable
 from contextlib import ContextDecorator
@@ -37,6 +38,7 @@ class _ConsoleFallback(logging.StreamHandler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if not logging.getLogger().handlers:
+            self.stream = sys.stderr  # it may have been redirected since the import
             super().emit(record)
 
 
@@ -53,6 +55,7 @@ class timeit(ContextDecorator):
     """
 
     _totals: dict[str, tuple[float, int]] = {}
+    _marks: dict[str, timeit] = {}
     _print_calls = 0
 
     def __init__(self, name: str, *, sync: bool = False) -> None:
@@ -65,13 +68,33 @@ class timeit(ContextDecorator):
             torch.cuda.synchronize()
         return time.perf_counter()
 
-    def __enter__(self) -> Self:
+    def start(self) -> Self:
+        """Starts the clock that `elapsed` reads."""
         self._starts.append(self._now())
         return self
+
+    __enter__ = start
+
+    def elapsed(self) -> float:
+        """Seconds since `start`, or since the block was entered. Nothing is recorded."""
+        if not self._starts:
+            raise RuntimeError(f"The timer {self.name!r} is not running: call start() first.")
+        return self._now() - self._starts[-1]
 
     def __exit__(self, *exc_info: object) -> None:
         total, count = timeit._totals.get(self.name, (0.0, 0))
         timeit._totals[self.name] = (total + self._now() - self._starts.pop(), count + 1)
+
+    @classmethod
+    def mark_start(cls, name: str) -> None:
+        """Begins a timing that `mark_end` records, where a `with` block does not fit."""
+        cls._marks[name] = cls(name).start()
+
+    @classmethod
+    def mark_end(cls, name: str) -> None:
+        if name not in cls._marks:
+            raise KeyError(f"mark_end({name!r}) needs a mark_start({name!r}) before it.")
+        cls._marks.pop(name).__exit__()
 
     @classmethod
     def todict(cls, percall: bool = True, prefix: str | None = None) -> dict[str, float]:
@@ -106,6 +129,8 @@ class timeit(ContextDecorator):
     def erase(cls) -> None:
         """Forgets all timings."""
         cls._totals.clear()
+
+    reset = erase
 
 
 def get_available_device(return_str: bool = False) -> torch.device | str:
@@ -160,16 +185,17 @@ class set_auto_unwrap_transformed_env(ContextDecorator):
 
     def __init__(self, mode: bool) -> None:
         self.mode = mode
+        self._previous: list[bool] = []
 
     def set(self) -> None:
-        self._previous = set_auto_unwrap_transformed_env._current
         set_auto_unwrap_transformed_env._current = self.mode
 
     def __enter__(self) -> None:
+        self._previous.append(auto_unwrap_transformed_env())
         self.set()
 
     def __exit__(self, *exc_info: object) -> None:
-        set_auto_unwrap_transformed_env._current = self._previous
+        set_auto_unwrap_transformed_env._current = self._previous.pop()
 
 
 def auto_unwrap_transformed_env() -> bool:
