@@ -40,8 +40,8 @@ class Contract:
         # For each "done": the key of the group that holds it (None at the root), and whether it declares "truncated".
         self._flag_groups = [(as_path(key)[:-1] or None, sibling(key, "truncated") in flags) for key in self.done_keys]
         self.ends = [(key, sibling(key, "done")) for key in env.reset_keys]
-        self.reward_keys = env.reward_keys
-        self._dropped = key_tree(("next", *env.reward_keys))
+        self.reward_keys = [key for key in env.reward_keys if key not in env.state_keys]  # a state must carry on
+        self._dropped = key_tree(("next", *self.reward_keys))
         self._declared = key_tree((*env.observation_keys, *env.state_keys, *env.done_keys))
         self._actions_checked = False
         # What `_step` and `_reset` last returned, and the casts that it needed. The same form needs no second check.

@@ -152,7 +152,7 @@ class TransformedEnv(EnvBase):
             given = layer.inv(given)
         after = self.base_env._checked_step(given)
         for layer in layers:
-            after = _returned(layer._step(tensordict, after), layer, "_step")
+            after = _returned(layer._step(given, after), layer, "_step")
         return self._with_user_flags(after, "_step")
 
     def _reset(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
