@@ -14,7 +14,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from tensordict.utils import implement_for
+from pyvers import implement_for
 
 __all__ = [
     "VERBOSE",
