@@ -16,6 +16,7 @@ def settings():
         "log-probability key": tensordict.nn.composite_lp_aggregate(),
     }
 
+warnings.simplefilter("always")
 before, loaded = settings(), set(sys.modules)
 import torchrl
 for package in torchrl._PACKAGES:

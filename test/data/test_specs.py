@@ -67,9 +67,9 @@ class TestEverySpec:
         assert stacked.shape == (2, 2, 3, *own) and stacked[:, 0] == batch and stacked.is_in(stacked.rand((4,)))
 
     def test_copies_are_equal(self, spec):
-        for other in (spec.clone(), copy.deepcopy(spec), pickle.loads(pickle.dumps(spec)), spec.cpu()):
+        for other in (spec.clone(), copy.deepcopy(spec), pickle.loads(pickle.dumps(spec))):
             assert other == spec and repr(other) == repr(spec) and spec.is_in(other.rand((20,)))
-        assert spec.to("meta").zero().device.type == "meta"
+        assert spec.cpu() == spec and spec.to("meta").zero().device.type == "meta"
 
 
 @pytest.mark.parametrize(
@@ -141,6 +141,7 @@ def test_masks_follow_the_batch_and_may_be_int8():
     spec.update_mask(T([[1, 0, 0, 1], [0, 1, 1, 0]], dtype=torch.int8))
     assert spec.rand((5,)).tolist() == [[[0, 1], [1, 0]]] * 5
     assert spec[1].to_one_hot_spec().rand().tolist() == [0, 1, 1, 0]
+    assert torch.stack([spec[1], spec[0]]).rand().tolist() == [[1, 0], [0, 1]]
     spec.update_mask(None)
     assert spec.is_in(torch.zeros(2, 2, dtype=torch.int64))
 

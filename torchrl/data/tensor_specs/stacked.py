@@ -33,13 +33,12 @@ def stack(specs: Sequence[Any], dim: int = 0) -> Any:
                 joined = {name: None if parts[0] is None else stack(parts, dim) for name, parts in entries.items()}
                 return Composite(joined, shape=shape, device=first.device)
         return StackedComposite(*specs, dim=dim)
-    if (
-        dim <= first._free_ndim
-        and not isinstance(first, Stacked)
-        and all(getattr(spec, "mask", None) is None for spec in specs)
-    ):
+    masks = [mask for spec in specs if (mask := getattr(spec, "mask", None)) is not None]
+    if dim <= first._free_ndim and not isinstance(first, Stacked) and len(masks) in (0, len(specs)):
         result = first.unsqueeze(dim).expand(shape)
         if all(spec == first for spec in specs):
+            if masks:
+                result.update_mask(torch.stack(masks, dim))
             return result
         if all(isinstance(s, Bounded) and (s.shape, s.dtype) == (first.shape, first.dtype) for s in specs):
             result.space = ContinuousBox(*(torch.stack([getattr(s, b) for s in specs], dim) for b in ("low", "high")))
