@@ -124,6 +124,7 @@ def test_an_env_from_a_module_in_the_current_folder(tmp_path):
         ("train ppo hidden.x=1", "Cannot apply hidden.x=1"),
         ("train ppo lr=${nothing}", "Cannot apply lr=${nothing}"),
         ("train ppo lr=${lr}", "Cannot apply lr=${lr}"),
+        ("train ppo max_episode_steps=9 env_kwargs.max_episode_steps=5", "would have no effect"),
         ("train sac alpha=0", "learn_alpha=false"),
         ("train sac buffer_size=2 num_envs=4", "buffer_size must hold"),
         ("train sac env=CartPole-v1", "sac needs a continuous action"),

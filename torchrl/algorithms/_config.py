@@ -158,6 +158,8 @@ def compose_settings(name: str, schema: type[Settings], overrides: Sequence[str]
     values = cast(dict, OmegaConf.to_container(config, resolve=True))
     settings = _validated(schema, values | texts | {"algorithm": name})
     settings._overridden = frozenset(key for key in values if values[key] != layers[key])
+    if "max_episode_steps" in settings.env_kwargs:
+        settings._refuse_override("max_episode_steps", "env_kwargs.max_episode_steps is set too")
     return settings
 
 

@@ -69,5 +69,5 @@ def off_policy_run(
     buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(size), sampler=sampler, batch_size=settings.batch_size)
     loss.make_value_estimator(gamma=settings.gamma)
     phase = Phase(Replay(buffer, settings.updates_per_frame, loss.in_keys), learner, start=settings.random_frames)
-    phases = [phase, *more_phases, *schedules(settings, learner)]
+    phases: list[Callable] = [phase, *more_phases, *schedules(settings, learner)]
     return task.run(policy, phases, settings.steps_per_batch, explorer, settings.random_frames)
