@@ -83,7 +83,7 @@ class Workers:
             stdout=subprocess.PIPE,
             stderr=self._log,
             text=True,
-            cwd=BENCHMARKS,
+            cwd=Path(self._log.name).parent,  # MuJoCo leaves a log where it runs
             env=_environment(library, threads),
         )
         try:
