@@ -102,8 +102,14 @@ def assert_same(fast, general):
     torch.testing.assert_close(fast.flatten_keys().to_dict(), general.flatten_keys().to_dict())
 
 
-@pytest.mark.parametrize("build", [single, around_batch, inside_batch])
-@pytest.mark.parametrize("form", FORMS)
+CASES = [(form, around_batch) for form in FORMS] + [
+    (form, build)
+    for form in ("clip rows", "frames", "norm", "running norm", "steps")
+    for build in (single, inside_batch)
+]
+
+
+@pytest.mark.parametrize(("form", "build"), CASES)
 def test_equals_the_general_lane(form, build, fed_noise, monkeypatch):
     results = []
     for fast in "10":

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeAlias, TypeVar
 
 from tensordict import TensorDictBase
 from tensordict.utils import NestedKey
@@ -16,7 +16,7 @@ from torchrl.data._pipeline import Pipeline
 from torchrl.data.tensor_specs import Composite, TensorSpec
 from torchrl.ops.lanes import Guard, Unsupported
 
-Keys = NestedKey | Sequence[NestedKey] | None
+Keys: TypeAlias = NestedKey | Sequence[NestedKey] | None
 T = TypeVar("T")
 
 _MODULE_TABLES = {name for name, value in vars(nn.Module()).items() if isinstance(value, dict | set)}
@@ -323,7 +323,8 @@ class _FunctionTransform(Transform):
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         return self.function(tensordict)
 
-    _call = forward
+    def _call(self, next_tensordict: TensorDictBase) -> TensorDictBase:
+        return self.function(next_tensordict)
 
     def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> TensorDictBase:
         return self.function(tensordict_reset)

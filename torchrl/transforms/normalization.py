@@ -279,10 +279,10 @@ class VecNorm(Stateful):
 
     def to_observation_norm(self) -> Transform:
         """Today's statistics as fixed transforms: one `ObservationNorm`, or a `Compose` of them."""
-        norms = [
-            ObservationNorm(*map(Tensor.clone, self._statistics(read)), [read], [written], standard_normal=True, eps=0)
-            for read, written in self._pairs()
-        ]
+        norms = []
+        for read, written in self._pairs():
+            mean, deviation = self._statistics(read)
+            norms.append(ObservationNorm(mean.clone(), deviation, [read], [written], standard_normal=True, eps=0))
         return norms[0] if len(norms) == 1 else Compose(*norms)
 
     def get_extra_state(self) -> dict[str, Tensor]:

@@ -161,7 +161,7 @@ class TensorSpec:
         return self.to("cpu")
 
     def cuda(self, device: int | None = None) -> Self:
-        return self.to(torch.device("cuda", device))
+        return self.to("cuda" if device is None else f"cuda:{device}")
 
     def _take(self, positions: Tensor, ndim: int) -> Self:
         """The one primitive behind every change of shape: see `take`."""

@@ -46,7 +46,7 @@ class Composite(TensorSpec):
         for key, spec in (*({} if specs is None else specs).items(), *named.items()):
             self[key] = spec
 
-    @property  # type: ignore[override]
+    @property
     def shape(self) -> torch.Size:
         return self._shape
 
