@@ -108,7 +108,8 @@ class Batch final : public Stage {
   }
 
   void reveal_parameters(int64_t e) {
-    for (int i = 0; i < Env::kParameters; ++i) arrays_.privileged[e * Env::kParameters + i] = value(Env::kStates + i, e);
+    for (int i = 0; i < Env::kParameters; ++i)
+      arrays_.privileged[e * Env::kParameters + i] = value(Env::kStates + i, e);
   }
 
   const Arrays arrays_;

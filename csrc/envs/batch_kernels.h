@@ -45,14 +45,14 @@ void advance(const envs::Arrays arrays, int64_t first, int count, const float (*
     for (int i = 0; i < Env::kStates + Env::kParameters; ++i) own[i] = values[i * arrays.count + e];
     TORCHRL_UNROLL
     for (int i = 0; i < Env::kActions; ++i) own_action[i] = action[i][e];
-    const envs::Outcome outcome = Env::advance(own, own + Env::kStates, own_action);
+    envs::Outcome outcome = Env::advance(own, own + Env::kStates, own_action);
     Env::observe(own, observation);
     TORCHRL_UNROLL
     for (int i = 0; i < Env::kStates; ++i) values[i * arrays.count + e] = own[i];
     TORCHRL_UNROLL
     for (int i = 0; i < Env::kObservations; ++i) observed[i][e] = observation[i];
     reward[e] = outcome.reward;
-    terminated[e] = outcome.terminated ? 1. : 0.;
+    terminated[e] = outcome.terminated;
   }
 
   float* const observation = arrays.observation + first * Env::kObservations;

@@ -1,5 +1,5 @@
-// What the envs' physics is written with. Nothing here branches or calls libm, so a loop over envs vectorises, and every
-// instruction set gives the same bits.
+// What the envs' physics is written with. Nothing here branches or calls libm, so a loop over envs vectorises, and
+// every instruction set gives the same bits.
 //
 // An env is a struct with
 //   kStates, kParameters, kObservations: the lengths of its vectors
@@ -20,8 +20,9 @@ namespace torchrl::envs {
 constexpr double kPi = 3.141592653589793;
 
 struct Outcome {
-  double reward;
-  bool terminated;
+  double reward, terminated;  // with a bool here, GCC does not vectorise the loop over envs
+
+  TORCHRL_PHYSICS Outcome(double reward, bool terminated) : reward(reward), terminated(terminated ? 1. : 0.) {}
 };
 
 TORCHRL_PHYSICS double square(double x) { return x * x; }
@@ -58,7 +59,8 @@ TORCHRL_PHYSICS SinCos sin_cos(double angle) {
   const double odd = (-1. / 6 + x2 * (1. / 120)) + x4 * (-1. / 5040 + x2 * (1. / 362880)) +
                      x8 * ((-1. / 39916800 + x2 * (1. / 6227020800)) + x4 * (-1. / 1307674368000));
   const double even = (-1. / 2 + x2 * (1. / 24)) + x4 * (-1. / 720 + x2 * (1. / 40320)) +
-                      x8 * ((-1. / 3628800 + x2 * (1. / 479001600)) + x4 * (-1. / 87178291200 + x2 * (1. / 20922789888000)));
+                      x8 * ((-1. / 3628800 + x2 * (1. / 479001600)) +
+                            x4 * (-1. / 87178291200 + x2 * (1. / 20922789888000)));
   const uint64_t sin = same_bits<uint64_t>(x + x * x2 * odd), cos = same_bits<uint64_t>(1 + x2 * even);
   // Each quarter turn maps (sin, cos) to (cos, -sin).
   const uint64_t quarter = same_bits<uint64_t>(rounded), swap = (sin ^ cos) & (0 - (quarter & 1));

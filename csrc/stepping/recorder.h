@@ -48,7 +48,8 @@ inline void transpose(char* to, int64_t to_stride, const char* from, int64_t fro
           transpose_bytes(to + first * to_stride + tiled, to_stride, from + tiled * from_stride + first, from_stride);
       for (int64_t e = first; e < last && tiled < steps; ++e)
 #pragma GCC unroll 4
-        for (int64_t t = tiled; t < steps; ++t) copy(to + e * to_stride + t * bytes, from + t * from_stride + e * bytes);
+        for (int64_t t = tiled; t < steps; ++t)
+          copy(to + e * to_stride + t * bytes, from + t * from_stride + e * bytes);
     }
   });
 }

@@ -9,8 +9,9 @@ import torch
 
 from torchrl.envs import GymEnv, NativeEnv, check_env_specs
 from torchrl.ops import _extension as ext
+from torchrl.ops.env_models import MODELS
 
-NAMES = NativeEnv.available_envs
+NAMES = [name for name in NativeEnv.available_envs if name in gymnasium.registry]
 # Our parameters, and the same as attributes of Gymnasium's env.
 CHANGED = {
     "CartPole-v1": (
@@ -116,7 +117,7 @@ def test_sine_is_accurate_for_large_angles():
 
 
 def randomized_rollout(name):
-    randomize = {key: (value, 1.5 * value) for key, value in CHANGED[name][0].items()}
+    randomize = {key: (default, 1.5 * default) for key, (default, _) in MODELS[name].parameters.items()}
     env = NativeEnv(name, 21, max_episode_steps=12, randomize=randomize, privileged=True)
     env.set_seed(2**63 + 5)
     env.reset()
@@ -124,7 +125,7 @@ def randomized_rollout(name):
     return env.rollout(30, lambda data: data.set("action", next(actions)), break_when_any_done=False), env.get_state()
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", MODELS)
 def test_reference_equals_kernels(name, monkeypatch):
     batch, state = randomized_rollout(name)
     monkeypatch.setattr(ext, "native", None)
@@ -135,7 +136,7 @@ def test_reference_equals_kernels(name, monkeypatch):
 
 
 @pytest.mark.skipif(ext.native is None, reason="needs the extension")
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", MODELS)
 def test_instruction_sets_give_the_same_bits(name):
     states = []
     for instruction_set in ext.native.supported_instruction_sets():  # the best comes last, and so stays

@@ -9,7 +9,6 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import ClassVar, NamedTuple
 
-import torch
 from torch import Tensor
 
 Range = tuple[float, float]
