@@ -160,5 +160,6 @@ class Task:
         )
         eval_env = self._wrapped(_base_envs(settings, min(settings.eval_episodes, _MAX_EVAL_ENVS)))
         evaluator = EpisodeEvaluator(eval_env, settings.eval_episodes, seed=seed_generator(settings.seed + 2**32))
-        periods = {"report_every": settings.report_every, "eval_every": settings.eval_every}
-        return Run(policy, collector, phases, evaluator, **periods)
+        return Run(
+            policy, collector, phases, evaluator, report_every=settings.report_every, eval_every=settings.eval_every
+        )
