@@ -25,8 +25,11 @@ class FedNoise:
         }
         self.rewind()
 
-    def rewind(self):
-        self._used = dict.fromkeys(self._pools, 0)
+    def position(self):
+        return dict(self._used)
+
+    def rewind(self, position=None):
+        self._used = dict(position or dict.fromkeys(self._pools, 0))
 
     def source(self, kind):
         def draw(shape, dtype=torch.float32, device=None):

@@ -25,6 +25,8 @@ using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 void bind_tensor_ops(nb::module_& module);
 void bind_stepping(nb::module_& module);
 void bind_envs(nb::module_& module);
+void bind_dense(nb::module_& module);
+void bind_losses(nb::module_& module);
 void bind_watch(nb::module_& module);
 
 }  // namespace torchrl

@@ -55,7 +55,7 @@ class Guard:
             if isinstance(value, dict | list) and (name in _HOOKS or "hook" not in name):
                 self.container(value)
 
-    def stock(self, owner: object, base: type) -> None:
+    def stock(self, owner: object, base: type, may_replace: str | None = None) -> None:
         """Relies on `owner` behaving exactly as `base` does: no override, no patched method, no hook."""
         name = type(owner).__name__
         if not isinstance(owner, base):
@@ -67,7 +67,7 @@ class Guard:
                 raise Unsupported(f"{name} overrides {attribute}")
         self.attributes(owner)
         for attribute, value in vars(owner).items():
-            if callable(value) and callable(getattr(base, attribute, None)):
+            if attribute != may_replace and callable(value) and callable(getattr(base, attribute, None)):
                 raise Unsupported(f"{name}.{attribute} has been replaced")
         if isinstance(owner, nn.Module) and (any(_GLOBAL_HOOKS) or any(getattr(owner, hooks) for hooks in _HOOKS)):
             raise Unsupported(f"{name} has a hook")

@@ -1,0 +1,174 @@
+// MLPs, distribution heads, optimisers and the native policy.
+#include "bindings/bindings.h"
+#include "bindings/pointers.h"
+#include "dense/heads.h"
+#include "dense/mlp.h"
+#include "dense/optimizer.h"
+#include "dense/policy.h"
+
+namespace torchrl {
+namespace {
+
+using In = Address<const float>;
+using Out = Address<float>;
+using Addresses = std::vector<Out>;
+
+Parameters pointers(const Addresses& addresses) { return {addresses.begin(), addresses.end()}; }
+
+// Copies several tensors of a batch into their rows in one call.
+struct Loader {
+  enum Type { float32, float64, int64, boolean };
+  std::vector<std::tuple<size_t, int, int64_t, Out>> copies;  // which tensor, its type, its width, and its rows
+
+  void load(Batch batch, const std::vector<Address<const void>>& tensors) const {
+    for (const auto& [tensor, type, width, rows] : copies) {
+      const void* from = tensors.at(tensor);
+      if (type == float32) to_rows(batch, static_cast<const float*>(from), width, rows);
+      if (type == float64) to_rows(batch, static_cast<const double*>(from), width, rows);
+      if (type == int64) to_rows(batch, static_cast<const int64_t*>(from), width, rows);
+      if (type == boolean) to_rows(batch, static_cast<const uint8_t*>(from), width, rows);
+    }
+  }
+};
+
+// The two passes for tensors in torch's layout. A workspace holds the input's rows, then the network's.
+void forward_tensors(const Mlp& mlp, Batch batch, const Addresses& parameters, In input, Out workspace, Out output) {
+  const int64_t in = mlp.layers.front().in, out = mlp.layers.back().out;
+  float* const values = workspace + in * batch.stride;
+  to_rows<float>(batch, input, in, workspace);
+  mlp.forward(batch, pointers(parameters), workspace, values);
+  for (int64_t m = 0; m < mlp.members; ++m)
+    from_rows(batch, values + m * out * batch.stride, out, output + m * batch.size * out);
+}
+
+// `scratch` has the network's rows, then the input's for each member.
+void backward_tensors(const Mlp& mlp, Batch batch, const Addresses& parameters, In workspace, In d_output, Out scratch,
+                      const Addresses& gradients, Out d_input) {
+  const int64_t in = mlp.layers.front().in, out = mlp.layers.back().out, block = in * batch.stride;
+  float* const d_rows = d_input ? scratch + mlp.rows * batch.stride : nullptr;
+  for (int64_t m = 0; m < mlp.members; ++m)
+    to_rows<float>(batch, d_output + m * batch.size * out, out, scratch + m * out * batch.stride);
+  mlp.backward(batch, pointers(parameters), workspace, workspace + block, scratch, pointers(gradients), d_rows, 0);
+  if (!d_rows) return;
+  for (int64_t m = 1; m < mlp.members; ++m)
+    for (int64_t row = 0; row < block; row += batch.stride)
+      for (int64_t at = row; at < row + batch.size; ++at) d_rows[at] += d_rows[m * block + at];
+  from_rows(batch, d_rows, in, d_input);
+}
+
+void bind_networks(nb::module_& module) {
+  nb::class_<Batch>(module, "Batch").def(nb::init<int64_t>()).def_ro("stride", &Batch::stride);
+  nb::class_<Loader>(module, "Loader")
+      .def("__init__", [](Loader* self, decltype(Loader::copies) copies) { new (self) Loader{std::move(copies)}; })
+      .def("load", &Loader::load);
+  nb::class_<Mlp>(module, "Mlp")
+      .def(nb::init<const std::vector<int64_t>&, const std::vector<int>&, int64_t>())
+      .def_ro("rows", &Mlp::rows)
+      .def("first_row", [](const Mlp& mlp, size_t layer) { return mlp.layers.at(layer).row; })
+      .def(
+          "forward",
+          [](const Mlp& mlp, Batch batch, const Addresses& parameters, In input, Out values) {
+            mlp.forward(batch, pointers(parameters), input, values);
+          },
+          WithoutGil())
+      .def(
+          "backward",
+          [](const Mlp& mlp, Batch batch, const Addresses& parameters, In input, In values, Out deltas,
+             const Addresses& gradients, Out input_gradient, int64_t first_input) {
+            mlp.backward(batch, pointers(parameters), input, values, deltas, pointers(gradients), input_gradient,
+                         first_input);
+          },
+          WithoutGil())
+      .def("forward_tensors", &forward_tensors, WithoutGil())
+      .def("backward_tensors", &backward_tensors, WithoutGil());
+}
+
+void bind_heads(nb::module_& module) {
+  nb::class_<Squash>(module, "Squash")
+      .def("__init__", [](Squash* self, int64_t dims, In centre, In half_range,
+                          float edge) { new (self) Squash{dims, centre, half_range, edge}; })
+      .def("forward", by_address(&Squash::forward))
+      .def("backward", by_address(&Squash::backward));
+  nb::class_<Gaussian>(module, "Gaussian")
+      .def("__init__", [](Gaussian* self, Squash squash, In free_scale, bool softplus, float shift, float offset,
+                          float floor) { new (self) Gaussian{squash, free_scale, softplus, shift, offset, floor}; })
+      .def("sample", by_address(&Gaussian::sample))
+      .def("sample_backward", by_address(&Gaussian::sample_backward))
+      .def("score", by_address(&Gaussian::score))
+      .def("score_backward", by_address(&Gaussian::score_backward));
+  nb::class_<Choice>(module, "Choice")
+      .def("__init__", [](Choice* self, int64_t count) { new (self) Choice{count}; })
+      .def("best", by_address(&Choice::best))
+      .def("pick", by_address(&Choice::pick))
+      .def("pick_backward", by_address(&Choice::pick_backward))
+      .def("score", by_address(&Choice::score))
+      .def("score_backward", by_address(&Choice::score_backward));
+}
+
+void bind_optimizers(nb::module_& module) {
+  struct Adam {
+    std::vector<AdamSlot> slots;
+  };
+  using Slot = std::tuple<Out, In, Out, Out, Out, int64_t, int64_t>;
+  using Group = std::tuple<double, std::pair<double, double>, double, double, bool>;
+  nb::class_<Adam>(module, "Adam")
+      .def("__init__",
+           [](Adam* self, const std::vector<Slot>& slots) {
+             new (self) Adam;
+             for (const auto& [parameter, gradient, mean, square, step, size, group] : slots)
+               self->slots.push_back({parameter, gradient, mean, square, step, size, group});
+           })
+      .def(
+          "step",
+          [](const Adam& adam, const std::vector<Group>& given, double max_norm) {
+            std::vector<AdamGroup> groups;
+            for (const auto& [lr, betas, eps, decay, decoupled] : given)
+              groups.push_back({lr, betas.first, betas.second, eps, decay, decoupled});
+            adam_step(adam.slots, groups, max_norm);
+          },
+          WithoutGil());
+
+  struct Polyak {
+    std::vector<PolyakPair> pairs;
+  };
+  nb::class_<Polyak>(module, "Polyak")
+      .def("__init__",
+           [](Polyak* self, const std::vector<std::tuple<Out, In, int64_t>>& pairs) {
+             new (self) Polyak;
+             for (const auto& [target, source, size] : pairs) self->pairs.push_back({target, source, size});
+           })
+      .def("step", [](const Polyak& polyak, float tau) { polyak_step(polyak.pairs, tau); }, WithoutGil());
+}
+
+void bind_policy(nb::module_& module) {
+  nb::class_<PolicyHead>(module, "PolicyHead");
+  nb::class_<GaussianHead, PolicyHead>(module, "GaussianHead").def(nb::init<Gaussian, Out, Out, Out>());
+  nb::class_<ChoiceHead, PolicyHead>(module, "ChoiceHead")
+      .def(nb::init<Choice, bool, bool, int64_t, In, Address<int64_t>, Out>());
+  nb::class_<DeterministicHead, PolicyHead>(module, "DeterministicHead")
+      .def("__init__", [](DeterministicHead* self, Squash squash, In sigma, In mean, In std, In low, In high,
+                          Out action) { new (self) DeterministicHead(squash, {sigma, mean, std, low, high}, action); });
+
+  using Taps = std::vector<std::tuple<Out, int64_t, int64_t>>;
+  nb::class_<Policy, Stage>(module, "Policy")
+      .def("__init__", [](Policy* self, const Mlp& mlp, const Addresses& parameters, const Taps& inputs,
+                          const Taps& outputs, const PolicyHead* head, bool has_noise) {
+        auto taps = [](const Taps& given) {
+          std::vector<Tap> result;
+          for (const auto& [array, first_row, width] : given) result.push_back({array, first_row, width});
+          return result;
+        };
+        new (self) Policy(mlp, pointers(parameters), taps(inputs), taps(outputs), head, has_noise);
+      });
+}
+
+}  // namespace
+
+void bind_dense(nb::module_& module) {
+  bind_networks(module);
+  bind_heads(module);
+  bind_optimizers(module);
+  bind_policy(module);
+}
+
+}  // namespace torchrl

@@ -1,0 +1,110 @@
+#include "dense/mlp.h"
+
+#include <cmath>
+#include <cstring>
+#include <stdexcept>
+
+#include "common/isa.h"
+#include "common/parallel.h"
+
+#define TORCHRL_UNROLL _Pragma("GCC unroll 8")
+// Stops the compiler from loading a vector again for each use, which would make the loop wait for loads.
+#if defined(__x86_64__)
+#define TORCHRL_KEEP_IN_REGISTER(value) asm("" : "+v"(value))
+#else
+#define TORCHRL_KEEP_IN_REGISTER(value) (void)value
+#endif
+
+namespace torchrl {
+// Some columns of one member.
+struct Block {
+  int64_t member, first, columns;
+};
+}  // namespace torchrl
+
+#define TORCHRL_KERNELS "dense/mlp_kernels.h"
+#include "common/each_isa.h"
+
+namespace torchrl {
+namespace {
+
+// A block of columns goes through all layers while it is in cache.
+constexpr int64_t kColumnsPerBlock = 48;
+constexpr int64_t kUnitsPerTask = 48;
+// Below this many multiply-adds, waking a thread and moving the data to its cache cost more than they save.
+constexpr int64_t kWorkForThreads = 1 << 21;
+
+template <class Body>
+void share_out(const Mlp& mlp, Batch batch, int64_t tasks, Body body) {
+  const bool threads_pay = mlp.members * mlp.weights * std::max<int64_t>(batch.size, 8) >= kWorkForThreads;
+  parallel_for(tasks, threads_pay ? 1 : std::max<int64_t>(tasks, 1), [&](int64_t begin, int64_t end) {
+    for (int64_t task = begin; task < end; ++task) body(task);
+  });
+}
+
+template <class Body>
+void each_block(const Mlp& mlp, Batch batch, Body body) {
+  // A remainder of up to 16 columns joins the last block, since on its own it would make a slow tile.
+  const int64_t blocks = batch.size == 0 ? 0 : std::max<int64_t>(1, (batch.size - 17) / kColumnsPerBlock + 1);
+  share_out(mlp, batch, mlp.members * blocks, [&](int64_t task) {
+    const int64_t index = task % blocks, first = index * kColumnsPerBlock;
+    body(Block{task / blocks, first, index + 1 == blocks ? batch.size - first : kColumnsPerBlock});
+  });
+}
+
+void require_layers(const Mlp& mlp, const Parameters& parameters) {
+  if (parameters.size() != 2 * mlp.layers.size()) throw std::invalid_argument("expected a weight and a bias a layer");
+}
+
+}  // namespace
+
+Mlp::Mlp(const std::vector<int64_t>& widths, const std::vector<int>& activations, int64_t members)
+    : layers(activations.size()), members(members) {
+  if (layers.empty() || widths.size() != layers.size() + 1 || members < 1 ||
+      *std::min_element(widths.begin(), widths.end()) < 1)
+    throw std::invalid_argument("an MLP needs one or more layers, each with a positive width and an activation");
+  for (size_t l = layers.size(); l-- > 0;) {
+    const auto activation = static_cast<Activation>(activations[l]);
+    const int64_t size = members * widths[l + 1], input_row = activation == Activation::silu ? rows + size : rows;
+    layers[l] = {widths[l], widths[l + 1], activation, rows, input_row};
+    rows = input_row + size;
+    weights += widths[l] * widths[l + 1];
+  }
+}
+
+void Mlp::forward(Batch batch, const Parameters& parameters, const float* input, float* values) const {
+  require_layers(*this, parameters);
+  each_block(*this, batch,
+             [&](Block block) { TORCHRL_DISPATCH(forward_block(*this, batch, parameters, input, values, block)); });
+}
+
+void Mlp::backward(Batch batch, const Parameters& parameters, const float* input, const float* values, float* deltas,
+                   const Parameters& gradients, float* input_gradient, int64_t first_input) const {
+  require_layers(*this, parameters);
+  each_block(*this, batch, [&](Block block) {
+    TORCHRL_DISPATCH(backward_block(*this, batch, parameters, values, deltas, input_gradient, first_input, block));
+  });
+  if (gradients.empty()) return;
+  require_layers(*this, gradients);
+
+  struct Units {
+    size_t layer;
+    int64_t member, first;
+  };
+  std::vector<Units> tasks;
+  for (int64_t member = 0; member < members; ++member)
+    for (size_t l = 0; l < layers.size(); ++l)
+      for (int64_t first = 0; first < layers[l].out; first += kUnitsPerTask) tasks.push_back({l, member, first});
+  share_out(*this, batch, tasks.size(), [&](int64_t task) {
+    const auto [l, member, first] = tasks[task];
+    const Layer& layer = layers[l];
+    const int64_t unit = member * layer.out + first;
+    const float* x = l == 0 ? input : values + (layers[l - 1].row + member * layer.in) * batch.stride;
+    float* const bias = gradients[2 * l + 1];
+    TORCHRL_DISPATCH(parameter_gradients(batch, deltas + (layer.row + unit) * batch.stride,
+                                         std::min(kUnitsPerTask, layer.out - first), x, layer.in,
+                                         gradients[2 * l] + unit * layer.in, bias ? bias + unit : nullptr));
+  });
+}
+
+}  // namespace torchrl

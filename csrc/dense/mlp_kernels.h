@@ -1,0 +1,114 @@
+// The passes of an MLP over a block of columns. Compiled once for each instruction set by mlp.cpp.
+#include "common/simd.h"
+#include "dense/product_kernels.h"
+
+// Applies `function(at)` to each vector of a block, and stores the result in `out`.
+template <class Function>
+inline void map_block(float* out, int64_t rows, int64_t stride, int64_t columns, Function function) {
+  for (int64_t row = 0; row < rows * stride; row += stride)
+    for (int64_t at = row; at < row + columns; at += kLanes) store(out + at, function(at));
+}
+
+inline void activate(Activation kind, const float* x, float* y, int64_t rows, int64_t stride, int64_t columns) {
+  if (kind == Activation::tanh) map_block(y, rows, stride, columns, [=](int64_t at) { return tanh(load(x + at)); });
+  if (kind == Activation::elu)
+    map_block(y, rows, stride, columns,
+              [=](int64_t at) { return load(x + at) > 0.f ? load(x + at) : expm1(at_most(load(x + at), 0.f)); });
+  if (kind == Activation::silu)
+    map_block(y, rows, stride, columns, [=](int64_t at) { return load(x + at) * sigmoid(load(x + at)); });
+}
+
+// `kept` is the activation's output, or for SiLU its input.
+inline void activate_backward(Activation kind, const float* kept, float* delta, int64_t rows, int64_t stride,
+                              int64_t columns) {
+  if (kind == Activation::none) return;
+  map_block(delta, rows, stride, columns, [=](int64_t at) {
+    const Vec y = load(kept + at), d = load(delta + at);
+    if (kind == Activation::relu) return y > 0.f ? d : Vec{};
+    if (kind == Activation::tanh) return d * (1.f - y * y);
+    if (kind == Activation::elu) return y > 0.f ? d : d * (y + 1.f);
+    const Vec s = sigmoid(y);
+    return d * s * (1.f + y * (1.f - s));
+  });
+}
+
+// For one or two samples, padding to a vector would waste most of the work, so vectors run along the weights instead.
+inline void multiply_narrow(const Product& p, int64_t rows, int64_t depth, int64_t samples) {
+  thread_local std::vector<float> scratch;
+  scratch.resize(std::max<size_t>(scratch.size(), depth + rows));
+  float *const x = scratch.data(), *const y = x + depth;
+  const int64_t vectorised = depth / kLanes * kLanes;
+  for (int64_t i = 0; i < samples; ++i) {
+    for (int64_t k = 0; k < depth; ++k) x[k] = p.b[k * p.stride + i];
+    dots({x, p.a, depth, y, 0, false}, 1, rows, vectorised);
+    for (int64_t row = 0; row < rows; ++row) {
+      float total = y[row] + (p.bias ? p.bias[row] : 0);
+      for (int64_t k = vectorised; k < depth; ++k) total += p.a[row * depth + k] * x[k];
+      if (i == 0) store(p.c + row * p.stride, Vec{});
+      p.c[row * p.stride + i] = p.relu ? at_least(splat(total), 0.f)[0] : total;
+    }
+  }
+}
+
+inline void forward_block(const Mlp& mlp, Batch batch, const Parameters& parameters, const float* input, float* values,
+                          Block block) {
+  const int64_t stride = batch.stride, columns = whole_vectors(block.columns);
+  const float* x = input + block.first;
+  for (size_t l = 0; l < mlp.layers.size(); ++l) {
+    const Mlp::Layer& layer = mlp.layers[l];
+    const int64_t first_row = block.member * layer.out;
+    float* const y = values + (layer.row + first_row) * stride + block.first;
+    float* const z = values + (layer.input_row + first_row) * stride + block.first;
+    const float *weight = parameters[2 * l] + first_row * layer.in, *bias = parameters[2 * l + 1];
+    const Product product{weight, layer.in, 1, x, z, stride, bias ? bias + first_row : nullptr, false,
+                          layer.activation == Activation::relu, nullptr};
+    if (batch.size <= 2 && layer.in >= 2 * kLanes)
+      multiply_narrow(product, layer.out, layer.in, batch.size);
+    else
+      multiply(product, layer.out, layer.in, columns);
+    activate(layer.activation, z, y, layer.out, stride, columns);
+    x = y;
+  }
+}
+
+// Carries the gradient back through the layers, leaving in `deltas` that of each layer's linear output.
+inline void backward_block(const Mlp& mlp, Batch batch, const Parameters& parameters, const float* values,
+                           float* deltas, float* input_gradient, int64_t first_input, Block block) {
+  const int64_t stride = batch.stride, columns = whole_vectors(block.columns);
+  auto at = [&](int64_t row, int64_t width) { return (row + block.member * width) * stride + block.first; };
+  for (size_t l = mlp.layers.size(); l-- > 0;) {
+    const Mlp::Layer& layer = mlp.layers[l];
+    float* const delta = deltas + at(layer.row, layer.out);
+    if (layer.activation != Activation::relu || l + 1 == mlp.layers.size())  // else the product above has gated it
+      activate_backward(layer.activation, values + at(layer.input_row, layer.out), delta, layer.out, stride, columns);
+    const float* weight = parameters[2 * l] + block.member * layer.out * layer.in;
+    if (l > 0) {
+      const Mlp::Layer& below = mlp.layers[l - 1];
+      const int64_t to = at(below.row, below.out);
+      const float* gate = below.activation == Activation::relu ? values + to : nullptr;
+      multiply({weight, 1, layer.in, delta, deltas + to, stride, nullptr, false, false, gate}, layer.in, layer.out, columns);
+    } else if (input_gradient) {
+      const int64_t rows = layer.in - first_input;
+      multiply({weight + first_input, 1, layer.in, delta, input_gradient + at(0, rows), stride, nullptr, false, false, nullptr},
+               rows, layer.out, columns);
+    }
+  }
+}
+
+// The gradients of `rows` units of a layer: sums over the whole batch, in a fixed order.
+inline void parameter_gradients(Batch batch, const float* delta, int64_t rows, const float* x, int64_t in,
+                                float* weight_gradient, float* bias_gradient) {
+  constexpr int64_t kSamplesPerBlock = 512, kFloatsInCache = 4096;
+  const int64_t samples = whole_vectors(batch.size), stride = batch.stride;
+  for (int64_t first = 0; first < samples; first += kSamplesPerBlock) {
+    const int64_t length = std::min(kSamplesPerBlock, samples - first), inputs = kFloatsInCache / length / 4 * 4;
+    for (int64_t i = 0; i < in; i += inputs)
+      dots({delta + first, x + i * stride + first, stride, weight_gradient + i, in, first > 0}, rows,
+           std::min(inputs, in - i), length);
+  }
+  for (int64_t row = 0; bias_gradient && row < rows; ++row) {
+    Vec total = {};
+    for (int64_t i = 0; i < samples; i += kLanes) total += load(delta + row * stride + i);
+    bias_gradient[row] = sum(total);
+  }
+}

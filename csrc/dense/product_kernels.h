@@ -1,0 +1,134 @@
+// The two matrix products of a dense layer. Compiled once for each instruction set by mlp.cpp.
+
+// A tile's sums fill the registers: 32 with AVX-512, else 16.
+constexpr int kTileRows = kLanes == 16 ? 8 : 4, kTileVectors = 3;
+constexpr int64_t kDepthBlock = 256;
+
+// c = a · b, where element (m, k) of `a` is at a[m * a_row + k * a_depth], and `b` and `c` are rows of a batch.
+struct Product {
+  const float* a;
+  int64_t a_row, a_depth;
+  const float* b;
+  float* c;
+  int64_t stride;
+  const float* bias;  // one for each row, or null
+  bool accumulate;    // add to `c` rather than to the bias
+  bool relu;
+  const float* gate;  // laid out like `c`: where this is not positive, `c` is 0. May be null
+};
+
+template <int Rows, int Vectors>
+inline void multiply_tile(const Product& p, int64_t depth, int64_t column) {
+  Vec acc[Rows][Vectors];
+  const int64_t stride = p.stride, a_row = p.a_row, a_depth = p.a_depth;
+  float* const c = p.c + column;
+  TORCHRL_UNROLL for (int r = 0; r < Rows; ++r) TORCHRL_UNROLL for (int v = 0; v < Vectors; ++v)
+    acc[r][v] = p.accumulate ? load(c + r * stride + v * kLanes) : p.bias ? splat(p.bias[r]) : Vec{};
+  const float *a = p.a, *b = p.b + column;
+  for (int64_t k = 0; k < depth; ++k, a += a_depth, b += stride) {
+    Vec x[Vectors];
+    TORCHRL_UNROLL for (int v = 0; v < Vectors; ++v) x[v] = load(b + v * kLanes);
+    TORCHRL_UNROLL for (int r = 0; r < Rows; ++r) {
+      const Vec weight = splat(a[r * a_row]);
+      TORCHRL_UNROLL for (int v = 0; v < Vectors; ++v) acc[r][v] = fma(weight, x[v], acc[r][v]);
+    }
+  }
+  const float* const gate = p.gate;
+  const bool relu = p.relu;
+  TORCHRL_UNROLL for (int r = 0; r < Rows; ++r) TORCHRL_UNROLL for (int v = 0; v < Vectors; ++v) {
+    const int64_t at = r * stride + v * kLanes;
+    store(c + at, gate ? (load(gate + column + at) > 0.f ? acc[r][v] : Vec{}) : relu ? at_least(acc[r][v], 0.f) : acc[r][v]);
+  }
+}
+
+template <int Rows>
+void multiply_band(const Product& p, int64_t depth, int64_t columns) {
+  int64_t column = 0, vectors = columns / kLanes;
+  // Four vectors go as two and two: a tile of one has too few sums to hide the latency.
+  for (; vectors >= kTileVectors && vectors != 4; vectors -= kTileVectors, column += kTileVectors * kLanes)
+    multiply_tile<Rows, kTileVectors>(p, depth, column);
+  for (; vectors >= 2; vectors -= 2, column += 2 * kLanes) multiply_tile<Rows, 2>(p, depth, column);
+  if (vectors == 1) multiply_tile<Rows, 1>(p, depth, column);
+}
+
+// Each column's sum runs over k in order, so the result does not depend on how columns are shared out.
+inline void multiply(const Product& whole, int64_t rows, int64_t depth, int64_t columns) {
+  for (int64_t k = 0; k < depth; k += kDepthBlock) {
+    const int64_t block = std::min(kDepthBlock, depth - k);
+    const bool is_last = k + block == depth;
+    for (int64_t row = 0, band; row < rows; row += band) {
+      const int64_t left = rows - row, at = row * whole.stride;
+      band = left >= kTileRows ? kTileRows : left >= 4 ? 4 : left >= 2 ? 2 : 1;
+      Product p = whole;
+      p.a += row * p.a_row + k * p.a_depth;
+      p.b += k * p.stride;
+      p.c += at;
+      p.bias = whole.bias ? whole.bias + row : nullptr;
+      p.accumulate = k > 0;
+      p.relu = whole.relu && is_last;
+      p.gate = whole.gate && is_last ? whole.gate + at : nullptr;
+      // Walking down a wide matrix touches a new cache line at each step, all in a few sets: copy the band once.
+      alignas(64) float packed[kDepthBlock * kTileRows];
+      if (band == kTileRows && p.a_depth > 64) {
+        for (int64_t i = 0; i < block; ++i) std::memcpy(packed + i * kTileRows, p.a + i * p.a_depth, 4 * kTileRows);
+        p.a = packed;
+        p.a_depth = kTileRows;
+      }
+      (band == kTileRows ? multiply_band<kTileRows> : band == 4 ? multiply_band<4> : band == 2 ? multiply_band<2> : multiply_band<1>)(p, block, columns);
+    }
+  }
+}
+
+// c[i, j] = a[i, :] · b[j, :], for rows of `length` floats that lie `stride` apart.
+struct Dots {
+  const float *a, *b;
+  int64_t stride;
+  float* c;
+  int64_t c_stride;
+  bool accumulate;
+};
+
+constexpr int kDotRows = kLanes == 16 ? 6 : 3;
+
+template <int Rows, int Columns>
+inline void dot_tile(const Dots& d, int64_t length, int64_t row, int64_t column) {
+  Vec acc[Rows][Columns] = {};
+  const int64_t stride = d.stride;
+  const float *a = d.a + row * stride, *b = d.b + column * stride;
+  for (const float* const end = a + length; a < end; a += kLanes, b += kLanes) {
+    Vec x[Rows];
+    TORCHRL_UNROLL for (int r = 0; r < Rows; ++r) x[r] = load(a + r * stride);
+    TORCHRL_UNROLL for (int j = 0; j < Columns; ++j) {
+      Vec y = load(b + j * stride);
+      TORCHRL_KEEP_IN_REGISTER(y);
+      TORCHRL_UNROLL for (int r = 0; r < Rows; ++r) acc[r][j] = fma(x[r], y, acc[r][j]);
+    }
+  }
+  TORCHRL_UNROLL for (int r = 0; r < Rows; ++r) {
+    float* const c = d.c + (row + r) * d.c_stride + column;
+    if constexpr (Columns == 4) {
+      Four total = sums(acc[r][0], acc[r][1], acc[r][2], acc[r][3]), before = {};
+      if (d.accumulate) std::memcpy(&before, c, sizeof before);
+      total += before;
+      std::memcpy(c, &total, sizeof total);
+    } else {
+      TORCHRL_UNROLL for (int j = 0; j < Columns; ++j) c[j] = sum(acc[r][j]) + (d.accumulate ? c[j] : 0);
+    }
+  }
+}
+
+template <int Rows>
+void dot_band(const Dots& d, int64_t length, int64_t row, int64_t columns) {
+  int64_t column = 0;
+  for (; column + 4 <= columns; column += 4) dot_tile<Rows, 4>(d, length, row, column);
+  if (column + 2 <= columns) dot_tile<Rows, 2>(d, length, row, column), column += 2;
+  if (column < columns) dot_tile<Rows, 1>(d, length, row, column);
+}
+
+// `length` is a whole number of vectors.
+inline void dots(const Dots& d, int64_t rows, int64_t columns, int64_t length) {
+  int64_t row = 0;
+  for (; row + kDotRows <= rows; row += kDotRows) dot_band<kDotRows>(d, length, row, columns);
+  for (; row + 2 <= rows; row += 2) dot_band<2>(d, length, row, columns);
+  if (row < rows) dot_band<1>(d, length, row, columns);
+}
