@@ -1,0 +1,51 @@
+"""Runs the plain MLPs at the start of a module as autograd nodes on the dense kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.utils import NestedKey
+from torch import Tensor, nn
+
+from torchrl import ops
+from torchrl.modules._structure import structure_of
+from torchrl.ops.lanes import Guard, Unsupported
+
+
+class MlpLane:
+    """`position` finds a layer's parameter in the list that each call is given. `heads` are left to the caller."""
+
+    def __init__(
+        self, module: nn.Module, position: Callable[[nn.Module, str], int], is_ensemble: bool, guard: Guard
+    ) -> None:
+        structure = structure_of(module, guard)
+        self.heads = structure.heads
+        self._blocks = [(block, block.layers(position)) for block in structure.blocks]
+        self.has_scale_parameter = any(
+            block.scale is not None and block.scale.state_dict() for block in structure.blocks
+        )
+        if is_ensemble and (self.heads or len(self._blocks) > 1 or structure.blocks[0].scale is not None):
+            raise Unsupported("the members of the ensemble are more than one MLP each")
+
+    def __call__(
+        self, data: TensorDictBase, given: Mapping[NestedKey, Tensor] | None, tensors: Sequence[Tensor]
+    ) -> dict[NestedKey, Tensor] | None:
+        """The entries `given`, and all that the MLPs write. None if the inputs need the general lane."""
+        values: dict[NestedKey, Any] = dict(given or ())
+        for block, positions in self._blocks:
+            inputs = [values[key] if key in values else data.get(key, None) for key in block.in_keys]
+            if not all(
+                isinstance(x, Tensor) and x.dtype is torch.float32 and x.is_cpu and x.ndim == inputs[0].ndim > 0
+                for x in inputs
+            ):
+                return None
+            x = inputs[0] if len(inputs) == 1 else torch.cat(inputs, -1)
+            if positions:
+                if x.shape[-1] != block.linears[0].in_features:
+                    return None
+                x = ops.mlp(x, [None if at is None else tensors[at] for at in positions], block.activations)
+            values.update(zip(block.out_keys, (x,) if block.scale is None else block.scale.forward(x), strict=True))
+        return values
