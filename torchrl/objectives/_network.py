@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,8 +13,10 @@ from tensordict.nn import TensorDictParams
 from tensordict.utils import NestedKey
 from torch import Tensor, nn
 
-from torchrl.data._layout import as_keys, require, wrap
+from torchrl.data._layout import as_keys, put, require, wrap
+from torchrl.modules._mlp_lane import MlpLane
 from torchrl.objectives._keys import raise_naming_inputs
+from torchrl.ops.lanes import Guard, Lane, Unsupported
 
 
 def _named_tensors(module: nn.Module) -> dict[str, Tensor]:
@@ -50,6 +53,7 @@ class Network:
         own, *others = (_named_tensors(module) for module in modules)
         if (has_target or members is not None) and any(map(nn.parameter.is_lazy, own.values())):
             raise RuntimeError("The network has lazy parameters: call it on some data once before building the loss.")
+        self._lane: Lane[MlpLane] = Lane()
         self._names = list(own)
         self._shared = {name for name, tensor in own.items() if any(tensor is other for other in shared)}
         self._slots = [
@@ -106,7 +110,9 @@ class Network:
             inputs = wrap(values, data.batch_size, data.device, data.names if data._has_names() else None)
         else:
             inputs = data.select(*keys, strict=False).copy()
-        return inputs.update(given) if given else inputs
+        for key, value in given.items() if given else ():
+            put(inputs, key, value)
+        return inputs
 
     def _run(self, function: Any, inputs: TensorDictBase, tensors: Sequence[Tensor]) -> Any:
         try:
@@ -133,16 +139,72 @@ class Network:
         The parameters get no gradient if `frozen` or `target`; the inputs still do.
         """
         tensors = self._chosen(target, frozen)
+        lane = self._lane.get(self._plan)
+        if lane is not None and (values := self._run_mlps(lane, data, given, tensors)) is not None:
+            if not lane.heads and key in values:
+                return values[key]
+            if self.members is None:
+                return require(
+                    self._run(functools.partial(_in_turn, lane.heads), self._inputs(data, values), tensors),
+                    key,
+                    "The loss",
+                )
         each = [tensors] if self.members is None else zip(*(tensor.unbind(0) for tensor in tensors), strict=True)
         outputs = [require(self._run(self.module, self._inputs(data, given), own), key, "The loss") for own in each]
         return outputs[0] if self.members is None else torch.stack(outputs)
 
-    def outputs(self, data: TensorDictBase, *, target: bool = False) -> TensorDictBase:
+    def outputs(self, data: TensorDictBase) -> TensorDictBase:
         """All that the module writes."""
-        return self._run(self.module, self._inputs(data, None), self._chosen(target, False))
+        return self._run(self.module, self._inputs(data, None), self.tensors())
 
     def distribution(self, data: TensorDictBase, *, target: bool = False) -> Any:
         """The action distribution of a probabilistic actor."""
         if not hasattr(self.module, "get_dist"):
             raise TypeError(f"This loss needs a probabilistic actor, got {type(self.module).__name__}.")
-        return self._run(self.module.get_dist, self._inputs(data, None), self._chosen(target, False))
+        tensors, lane = self._chosen(target, False), self._lane.get(self._plan)
+        is_simple = lane is not None and len(lane.heads) == 1 and hasattr(lane.heads[0], "get_dist")
+        if lane is not None and is_simple and (values := self._run_mlps(lane, data, None, tensors)) is not None:
+            return lane.heads[0].get_dist(self._inputs(data, values))
+        return self._run(self.module.get_dist, self._inputs(data, None), tensors)
+
+    def _position(self, owner: nn.Module, name: str) -> int:
+        if (owner, name) not in self._slots:
+            raise Unsupported("a layer has been replaced since the loss was made")
+        return self._slots.index((owner, name))
+
+    def _plan(self, guard: Guard) -> MlpLane:
+        return MlpLane(self.module, self._position, self.members is not None, guard)
+
+    def _run_mlps(self, lane: MlpLane, data: TensorDictBase, given: Any, tensors: Sequence[Tensor]) -> Any:
+        if not lane.has_scale_parameter:
+            return lane(data, given, tensors)
+        with self._using(tensors):
+            return lane(data, given, tensors)
+
+    def obstacle(self) -> str | None:
+        """What keeps this network's MLPs from the dense kernels."""
+        if self._lane.get(self._plan) is not None and any(
+            t.dtype is not torch.float32 or not t.is_cpu for t in self.params.parameters()
+        ):
+            return "the parameters are not float32 on the CPU"
+        return self._lane.reason
+
+    def watched_tensors(self, guard: Guard, target: bool = False) -> list[Tensor]:
+        """`tensors`, for a lane that relies on them."""
+        if self._shared:
+            raise Unsupported("the networks share parameters")
+        params: Any = self.target_params if target and self.target_params is not None else self.params
+        guard.container(params._parameters)
+        guard.container(params._buffers)
+        return self.tensors(target)
+
+    def lookup(self, guard: Guard, target: bool = False) -> Callable[[nn.Module, str], Tensor]:
+        """Finds the tensor that stands in for a layer's parameter."""
+        tensors = self.watched_tensors(guard, target)
+        return lambda owner, name: tensors[self._position(owner, name)]
+
+
+def _in_turn(modules: Sequence[nn.Module], tensordict: TensorDictBase) -> TensorDictBase:
+    for module in modules:
+        tensordict = module(tensordict)
+    return tensordict

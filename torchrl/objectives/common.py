@@ -25,6 +25,7 @@ from torchrl.objectives.value.advantages import (
     ValueEstimatorBase,
     VTrace,
 )
+from torchrl.ops.lanes import Explanation
 
 _ESTIMATORS: dict[ValueEstimators, type[ValueEstimatorBase]] = {
     ValueEstimators.TD0: TD0Estimator,
@@ -196,6 +197,13 @@ class LossModule(TensorDictModuleBase):
     def _average(self, figure: Tensor, batch: TensorDictBase) -> Tensor:
         """A figure to log: its mean over the real rows."""
         return self._reduce(figure.detach(), batch, "mean", weighted=False)
+
+    def _explain(self) -> Explanation:
+        reasons = {name: network.obstacle() for name, network in self._networks.items()}
+        obstacles = tuple(f"no native MLP for {name}: {reason}" for name, reason in reasons.items() if reason)
+        return Explanation(
+            type(self).__name__, "native MLPs" if len(obstacles) < len(reasons) else "general", obstacles
+        )
 
     def _output(self, entries: dict[str, Tensor]) -> TensorDictBase:
         return wrap(entries, torch.Size())

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from torchrl._checks import whole_number
+from torchrl.ops.lanes import Guard, Lane, Unsupported
+from torchrl.ops.optim import Polyak
 
 if TYPE_CHECKING:
     from torchrl.objectives.common import LossModule
@@ -53,15 +55,31 @@ class SoftUpdate(TargetNetUpdater):
         self.eps: float = 1 - tau if tau is not None else eps  # type: ignore[assignment]
         if not 0 <= self.eps <= 1:
             raise ValueError(f"eps and tau must be between 0 and 1, got {eps if tau is None else tau}.")
+        self._lane: Lane[Polyak] = Lane()
         super().__init__(loss_module)
 
-    @torch.no_grad()
+    def _plan(self, guard: Guard) -> Polyak:
+        targets, sources = (
+            [
+                guard.tensor(tensor, "a parameter")
+                for network in self._networks
+                for tensor in network.watched_tensors(guard, target)
+            ]
+            for target in (True, False)
+        )
+        if [target.shape for target in targets] != [source.shape for source in sources]:
+            raise Unsupported("the targets do not fit the networks")
+        return Polyak(targets, sources)
+
     def step(self) -> None:
-        for target, source in zip(*self._pairs(), strict=True):
-            if target.is_floating_point():
-                target.lerp_(source, 1 - self.eps)
-            else:
-                target.copy_(source)
+        if (polyak := self._lane.get(self._plan)) is not None:
+            return polyak.step(1 - self.eps)
+        with torch.no_grad():
+            for target, source in zip(*self._pairs(), strict=True):
+                if target.is_floating_point():
+                    target.lerp_(source, 1 - self.eps)
+                else:
+                    target.copy_(source)
 
 
 class HardUpdate(TargetNetUpdater):
