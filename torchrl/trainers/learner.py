@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +15,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchrl._checks import suggestion, whole_number
-from torchrl.objectives import TargetNetUpdater
+from torchrl.objectives import LossModule, TargetNetUpdater
+from torchrl.ops.lanes import Explanation, Guard, Lane, explain
+from torchrl.trainers._fused import FusedUpdate
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,9 @@ class Learner:
 
     All gradients are taken from one call of the loss, and then the optimisers step in order. The target updaters step
     at every `target_every`-th update. Gradients are not left on the parameters.
+
+    A stock DQN, DDPG, TD3, SAC or clipped PPO loss over MLPs, with Adam or AdamW, runs as a fused native update;
+    `torchrl.explain(learner)` says whether it does.
     """
 
     def __init__(
@@ -79,16 +85,33 @@ class Learner:
         self.target_updaters = list(target_updaters) if isinstance(target_updaters, Sequence) else [target_updaters]
         self.target_every = whole_number("target_every", target_every)
         self.updates = 0
+        self._lane: Lane[FusedUpdate] = Lane()
 
     def update(self, batch: TensorDictBase) -> dict[str, float]:
         """Returns the terms that were minimised, and the loss's figures. A term that is not finite raises instead."""
         number = self.updates + 1
         due = [step for step in self.steps if number % step.every == 0]
-        metrics = self._general_update(batch, due, number)
+        fused = self._lane.get(self._fuse, key=self.loss)
+        metrics = None if fused is None else fused(batch, due)
+        if metrics is None:
+            metrics = self._general_update(batch, due, number)
         for updater in self.target_updaters if number % self.target_every == 0 else ():
             updater.step()
         self.updates = number
         return metrics
+
+    def _fuse(self, guard: Guard) -> FusedUpdate:
+        steps = list(self.steps)
+        guard.probe(lambda: list(map(id, self.steps)) == list(map(id, steps)))
+        return FusedUpdate(self.loss, steps, guard)
+
+    def _explain(self) -> Explanation:
+        fused = self._lane.get(self._fuse, key=self.loss)
+        obstacle = self._lane.reason if fused is None else fused.obstacle
+        if obstacle is None:
+            return Explanation("Learner", "fused update")
+        loss = explain(self.loss) if isinstance(self.loss, LossModule) else Explanation("", "general")
+        return Explanation("Learner", loss.lane, (f"no fused update: {obstacle}", *loss.obstacles))
 
     def _general_update(self, batch: TensorDictBase, due: list[OptimizerStep], number: int) -> dict[str, float]:
         with torch.enable_grad():
@@ -96,7 +119,7 @@ class Learner:
             terms = [step.terms_among(output) for step in due]
             for name in (name for names in terms for name in names if output[name].numel() != 1):
                 raise ValueError(f"The term {name!r} must be a scalar, got shape {list(output[name].shape)}.")
-            totals = [sum(output[name] for name in names) for names in terms]
+            totals = [functools.reduce(torch.add, (output[name] for name in names)) for names in terms]
         metrics = {name: output[name].item() for names in terms for name in names}
         check_finite(metrics, number)
         gradients = [
