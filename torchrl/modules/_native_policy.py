@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torchrl.data._pipeline import Pipeline
 from torchrl.data.tensor_specs import Bounded, Categorical, Composite, OneHot, Unbounded
 from torchrl.modules._heads import Head, head_of
-from torchrl.modules._structure import Chain, as_row, chain_of
+from torchrl.modules._structure import Chain, as_number, as_row, chain_of
 from torchrl.modules.exploration_type import ExplorationType, exploration_type
 from torchrl.modules.tensordict_module.exploration import (
     AdditiveGaussianModule,
@@ -46,14 +46,23 @@ def bind_policy(policy: Callable | None, pipeline: Pipeline, action_specs: Compo
         guard.stock(policy, RandomPolicy)
         own = policy.action_spec
         own = own if isinstance(own, Composite) else Composite({policy.action_key: own})
-        if own.keys(True, True) != [key] or own[key] != action_specs[key]:
+        if own.keys(True, True) != [key] or _watched(own, key, guard) != action_specs[key]:
             raise Unsupported("the RandomPolicy's spec is not the env's")
         action_specs, policy = own, None
     if policy is None:
-        return _random(action_specs[key], action, pipeline.envs)
+        return _random(_watched(action_specs, key, guard), action, pipeline.envs)
     if not isinstance(policy, nn.Module):
         raise Unsupported("the policy is a function, not a module")
     return _network(policy, pipeline, key, action, guard)
+
+
+def _watched(specs: Composite, key: NestedKey, guard: Guard) -> Any:
+    """A spec that the lane relies on: it may be replaced, or get a mask."""
+    spec = specs[key]
+    guard.probe(lambda: specs.get(key, None) is spec)
+    if spec is not None:
+        guard.attributes(spec)
+    return spec
 
 
 def _random(spec: Any, action: Tensor, envs: int) -> BoundPolicy:
@@ -142,8 +151,7 @@ def _explorer(head: Head, kind: type, guard: Guard) -> Any:
 
 
 def _epsilon(explorer: Any, kernel: Choice, guard: Guard) -> Tensor:
-    spec = explorer.spec[explorer.action_key]
-    guard.attributes(spec)
+    spec = _watched(explorer.spec, explorer.action_key, guard)
     if (
         type(spec) is not (OneHot if kernel.one_hot else Categorical)
         or spec.n != kernel.inputs
@@ -151,15 +159,20 @@ def _epsilon(explorer: Any, kernel: Choice, guard: Guard) -> Tensor:
         or spec.n > 1024
     ):
         raise Unsupported("the EGreedyModule's spec is masked or huge, or does not fit the network")
-    return guard.tensor(explorer.eps, "epsilon")
+    return as_number(explorer.eps, "epsilon", guard)
 
 
 def _perturbation(explorer: Any, dims: int, guard: Guard) -> list[Tensor]:
-    spec = explorer.spec[explorer.action_key]
-    if not (spec is None or isinstance(spec, Bounded | Unbounded)):
-        raise Unsupported("the AdditiveGaussianModule's spec is not continuous")
-    bounds = (spec.low, spec.high) if isinstance(spec, Bounded) else (-math.inf, math.inf)
+    spec = _watched(explorer.spec, explorer.action_key, guard)
+    bounds: tuple[Any, Any] = -math.inf, math.inf
+    if spec is not None:
+        if not (isinstance(spec, Bounded | Unbounded) and spec.dtype is torch.float32):
+            raise Unsupported("the AdditiveGaussianModule's spec is not continuous float32")
+        guard.stock(spec, Bounded if isinstance(spec, Bounded) else Unbounded)
+    if isinstance(spec, Bounded):
+        bounds = spec.low, spec.high
+        guard.probe(lambda: spec.low is bounds[0] and spec.high is bounds[1])
     return [
-        guard.tensor(explorer.sigma, "sigma"),
+        as_number(explorer.sigma, "sigma", guard),
         *(as_row(value, dims, guard) for value in (explorer.mean, explorer.std, *bounds)),
     ]

@@ -41,11 +41,17 @@ class Block:
     scale: nn.Module | None = None
 
     def layers(self, lookup: Lookup) -> list[Any]:
-        return [
-            None if linear._parameters[name] is None else lookup(linear, name)
-            for linear in self.linears
-            for name in ("weight", "bias")
-        ]
+        return [_found(linear, name, lookup) for linear in self.linears for name in ("weight", "bias")]
+
+
+def _found(linear: nn.Linear, name: str, lookup: Lookup) -> Any:
+    """A loss goes on using its own tensor even where the layer's has since been set to None."""
+    try:
+        return lookup(linear, name)
+    except Unsupported:
+        if linear._parameters[name] is None:
+            return None
+        raise
 
 
 @dataclass
@@ -161,8 +167,13 @@ class Chain:
         return self.block.linears[-1].out_features
 
     def checked_layers(self, lookup: Lookup, guard: Guard) -> list[Tensor | None]:
-        """Aliases of the parameters, which must be float32 on the CPU."""
-        return [None if tensor is None else guard.tensor(tensor, "a parameter") for tensor in self.block.layers(lookup)]
+        """Aliases of the parameters, which must be float32 on the CPU, and of the sizes that their layers state."""
+        layers = [None if each is None else guard.tensor(each, "a parameter") for each in self.block.layers(lookup)]
+        for linear, weight, bias in zip(self.block.linears, layers[::2], layers[1::2], strict=True):
+            fits = weight is not None and weight.shape[-2:] == (linear.out_features, linear.in_features)
+            if not fits or (weight is not None and bias is not None and bias.shape != weight.shape[:-1]):
+                raise Unsupported(f"the parameters of {linear} have other sizes")
+        return layers
 
 
 def chain_of(module: Any, guard: Guard) -> Chain:
@@ -188,12 +199,23 @@ def chain_of(module: Any, guard: Guard) -> Chain:
     return Chain(whole, taps, structure.heads)
 
 
+def as_number(value: Any, name: str, guard: Guard) -> Tensor:
+    """An alias of a setting that a kernel reads at each call, so that it can be scheduled in place."""
+    number = guard.tensor(value, name)
+    guard.probe(lambda: value.requires_grad)
+    if number.numel() != 1 or value.requires_grad:
+        raise Unsupported(f"{name} has several values, or needs a gradient")
+    return number
+
+
 def as_row(value: Any, dims: int, guard: Guard) -> Tensor:
     """A copy of a setting, such as a bound, as `dims` floats. It may have come with the batch of an env."""
     if isinstance(value, Tensor):
-        if value.requires_grad or value.is_inference():
-            raise Unsupported("a bound or a noise setting needs gradients, or was made in inference mode")
-        guard.probe(lambda: (value._version, value.data_ptr()))
+        guard.probe(lambda: value.requires_grad)
+        if value.requires_grad:
+            raise Unsupported("a bound or a noise setting needs gradients")
+    # By value, since writes through `.data`, or to an array or a list, leave no other trace.
+    guard.probe(value.tolist if hasattr(value, "tolist") else lambda: repr(value))
     tensor = torch.as_tensor(value, dtype=torch.float32, device="cpu")
     if tensor.shape[-1:] not in ((), (1,), (dims,)):
         raise Unsupported(f"a setting of shape {list(tensor.shape)} does not fit {dims} action dimensions")

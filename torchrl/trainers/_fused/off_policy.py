@@ -10,7 +10,7 @@ from tensordict.utils import NestedKey
 from torch import Tensor
 
 from torchrl.data._layout import as_key
-from torchrl.modules._structure import as_row
+from torchrl.modules._structure import as_number, as_row
 from torchrl.objectives.value import TD0Estimator
 from torchrl.ops.heads import Choice, Gaussian, Squash
 from torchrl.ops.lanes import Guard, Unsupported
@@ -103,7 +103,7 @@ class _ActorCritic(_OffPolicy):
             self.network("actor_network", "loss_actor", guard),
             self.network(critic_name, critic_term, guard),
         )
-        self.critic.require_value(loss.tensor_keys.state_action_value, self.action_key)
+        self.critic.require_value(loss.tensor_keys.state_action_value, self.action_key, critic_name == "qvalue_network")
         self.head = self.actor.head_for(head, self.action_key, may_explore=head is Squash)
         self.dims, self.critic_term = self.head.dims, critic_term
 
@@ -167,17 +167,22 @@ class FusedTD3(FusedDDPG):
 
 
 class FusedSAC(_ActorCritic):
+    figures = ("alpha", "entropy")
+
     def __init__(self, loss: Any, guard: Guard) -> None:
         if "value_network" in loss._networks:
             raise Unsupported("the loss has a value network")
         super().__init__(loss, guard, "qvalue_network", "loss_qvalue", Gaussian)
         self.log_alpha, self.d_log_alpha = guard.tensor(loss.log_alpha, "log_alpha"), torch.zeros_like(loss.log_alpha)
-        self.target_entropy = guard.tensor(loss._target_entropy, "the target entropy")
+        self.target_entropy = as_number(loss._target_entropy, "the target entropy", guard)
         self._target_entropy_value, self._is_clamped = (
             self.target_entropy.numpy(),
             loss.min_alpha > 0 or loss.max_alpha < math.inf,
         )
-        self.reach.append((frozenset(["loss_alpha"]), [] if loss.fixed_alpha else [(loss.log_alpha, self.d_log_alpha)]))
+        log_alpha = loss.log_alpha
+        guard.probe(lambda: log_alpha.requires_grad)
+        trained = [(log_alpha, self.d_log_alpha)] if log_alpha.requires_grad else []
+        self.reach.append((frozenset(["loss_alpha"]), trained))
 
     def before_update(self) -> None:
         if math.isnan(self._target_entropy_value):

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchrl.modules._structure import as_number
 from torchrl.ops.heads import Choice, Gaussian
 from torchrl.ops.lanes import Guard, Unsupported
 from torchrl.ops.program import LOADABLE_DTYPES, Program
@@ -14,6 +15,8 @@ from torchrl.trainers._fused.parts import Fields, FusedLoss, FusedNetwork
 
 
 class FusedPPO(FusedLoss):
+    figures = ("entropy", "kl_approx", "clip_fraction")
+
     def __init__(self, loss: Any, guard: Guard) -> None:
         super().__init__(loss, guard)
         if (
@@ -49,7 +52,7 @@ class FusedPPO(FusedLoss):
             self.reach.append((frozenset(["loss_critic"]), self.critic.trained))
         names = ("clip_epsilon", "entropy_coeff", "critic_coeff", "clip_value")
         self.settings = {
-            name: guard.tensor(getattr(loss, name), name) for name in names if getattr(loss, name) is not None
+            name: as_number(getattr(loss, name), name, guard) for name in names if getattr(loss, name) is not None
         }
 
     def record(self, program: Program, fields: Fields) -> None:

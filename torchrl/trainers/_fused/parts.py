@@ -59,7 +59,9 @@ class FusedNetwork:
             raise Unsupported("the actor's head is not one that this fused loss has")
         return self.head.kernel
 
-    def require_value(self, key: NestedKey, action_key: NestedKey | None = None) -> None:
+    def require_value(self, key: NestedKey, action_key: NestedKey | None = None, is_ensemble: bool = False) -> None:
+        if is_ensemble != (self.members is not None):
+            raise Unsupported("the loss does not take this number of critics")
         if not self.is_bare or self.outputs != 1 or self.out_keys != [key]:
             raise Unsupported(f"the critic is not a plain MLP with the single output {key!r}")
         if action_key is not None and (self.in_keys[-1:] != [action_key] or action_key in self.in_keys[:-1]):
@@ -129,12 +131,15 @@ class Fields:
 class FusedLoss:
     """A loss whose structure has been checked. `reach` says which terms train each group of parameters."""
 
+    figures: tuple[str, ...] = ()  # what it can report besides its terms
     keys: list[NestedKey]  # all that `record` may read
     reach: list[tuple[frozenset[str], list[tuple[Tensor, Tensor]]]]
 
     def __init__(self, loss: Any, guard: Guard) -> None:
         if loss.reduction == "none":
             raise Unsupported("the loss is not reduced")
+        if missing := [name for name in loss.logged_keys or () if name not in self.figures]:
+            raise Unsupported(f"the loss logs {missing}")
         guard.attributes(loss.tensor_keys)
         self.loss, self.keys, self.reach = loss, [loss.loss_mask_key] if loss.loss_mask_key else [], []
 
