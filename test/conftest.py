@@ -46,4 +46,5 @@ def fed_noise(monkeypatch):
     fed = FedNoise()
     for kind in ("normal", "uniform"):
         monkeypatch.setattr(noise, kind, fed.source(kind))
+    monkeypatch.setattr(noise, "fill_normal", lambda out: out.copy_(noise.normal(out.shape)))
     return fed

@@ -1,4 +1,4 @@
-// Shared by the binding files. Tensors cross the boundary as addresses, checked in torchrl/ops/_extension.py.
+// Shared by the binding files. Tensors cross the boundary as addresses, checked by checker.cpp.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -27,6 +27,7 @@ void bind_stepping(nb::module_& module);
 void bind_envs(nb::module_& module);
 void bind_dense(nb::module_& module);
 void bind_losses(nb::module_& module);
+void bind_checker(nb::module_& module);
 void bind_watch(nb::module_& module);
 
 }  // namespace torchrl

@@ -14,5 +14,6 @@ NB_MODULE(_native, module) {
   torchrl::bind_envs(module);
   torchrl::bind_dense(module);
   torchrl::bind_losses(module);
+  torchrl::bind_checker(module);
   torchrl::bind_watch(module);
 }

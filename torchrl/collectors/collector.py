@@ -25,7 +25,7 @@ from torchrl.envs._in_place import NativeRollout, explain_stepping, native_rollo
 from torchrl.envs._rollout import as_policy, merged, on_device, require_truncated, run_steps, truncate_last_step
 from torchrl.envs._steps import Steps
 from torchrl.modules.exploration_type import ExplorationType, set_exploration_type
-from torchrl.ops.lanes import Explanation, Lane
+from torchrl.ops.lanes import Explanation, Guard, Lane, Unsupported
 from torchrl.ops.stepping import AtDone, number_trajectories
 
 
@@ -239,6 +239,42 @@ class Collector(BaseCollector):
         self._is_checked = policy is self._acting
         self._current = env.maybe_reset(env.step_mdp(last))
         return batch
+
+    def _require_plain_batches(self) -> None:
+        """Raises `Unsupported` unless a batch is just what the rollout lane gives."""
+        extras = (self.postproc, self.replay_buffer, self.pre_collect_hook, self.post_collect_hook, self.storing_device)
+        if (
+            any(extra is not None for extra in extras)
+            or self.reset_at_each_iter
+            or self.set_truncated
+            or self.split_trajs
+        ):
+            raise Unsupported("the collector has hooks, or changes, moves or stores its batches")
+        if self.track_traj_ids:
+            raise Unsupported("the collector numbers trajectories: pass track_traj_ids=False")
+
+    def _bound(self) -> tuple[TensorDictBase, Callable[[], bool], bool, Guard]:
+        """For a caller that shows no batch to the user: one batch, a function that fills it again or returns False at
+        the end, whether that function runs no Python env, and the guard that it relies on.
+        """
+        with self._exploring:
+            lane = native_rollout(self._lane, self.env, self._acting, lambda: self._acting)
+        if lane is None or lane is not self._running or self._frames < self.init_random_frames:
+            raise Unsupported("the collector is not running a native policy")
+        batch, fill = lane.bound(self._steps)
+
+        def collect() -> bool:
+            if self._is_finished():
+                return False
+            try:
+                fill()
+            except BaseException:
+                self.reset()
+                raise
+            self._frames += self.frames_per_batch
+            return True
+
+        return batch, collect, lane.is_native, self._lane.guard
 
     def _numbered(self, batch: TensorDictBase) -> torch.Tensor:
         self._ids_are_used = True

@@ -123,6 +123,11 @@ class NativeRollout:
     def run(self, steps: int, at_done: int) -> TensorDictBase:
         return self._batch(*self._loop.run(steps, self._policy.draw_noise(steps), at_done))
 
+    def bound(self, steps: int) -> tuple[TensorDictBase, Callable[[], None]]:
+        """A batch, and a function that fills it with the next `steps` steps."""
+        (leaves, run), draw_noise = self._loop.bound(steps), self._policy.draw_noise
+        return self._batch(leaves, steps), lambda: run(draw_noise(steps))
+
     def run_until_done(self, max_steps: int) -> TensorDictBase:
         """Grows in chunks, so that a generous `max_steps` costs nothing."""
         chunks, made, size, time = [], 0, FIRST_CHUNK, len(self._batch_size)

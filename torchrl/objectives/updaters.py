@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -39,6 +40,11 @@ class TargetNetUpdater:
     def step(self) -> None:
         raise NotImplementedError
 
+    def _bound(self) -> tuple[Callable[[], None], Guard | None]:
+        """`step`, for a caller that checks the guard itself."""
+        Guard().stock(self, HardUpdate)
+        return self.step, None
+
     def state_dict(self) -> dict[str, Any]:
         return {}
 
@@ -70,6 +76,11 @@ class SoftUpdate(TargetNetUpdater):
         if [target.shape for target in targets] != [source.shape for source in sources]:
             raise Unsupported("the targets do not fit the networks")
         return Polyak(targets, sources)
+
+    def _bound(self) -> tuple[Callable[[], None], Guard | None]:
+        Guard().stock(self, SoftUpdate)
+        polyak = self._lane.get(self._plan)
+        return (self.step, None) if polyak is None else (lambda: polyak.step(1 - self.eps), self._lane.guard)
 
     def step(self) -> None:
         if (polyak := self._lane.get(self._plan)) is not None:

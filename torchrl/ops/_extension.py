@@ -11,10 +11,22 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
+# DLPack's code for each kind of number.
+_DLPACK_KINDS = {
+    0: (torch.int8, torch.int16, torch.int32, torch.int64),
+    1: (torch.uint8, torch.uint16, torch.uint32, torch.uint64),
+    2: (torch.float16, torch.float32, torch.float64),
+    4: (torch.bfloat16,),
+    5: (torch.complex64, torch.complex128),
+    6: (torch.bool,),
+}
+_TYPE_NUMBERS = {dtype: kind << 8 | 8 * dtype.itemsize for kind, dtypes in _DLPACK_KINDS.items() for dtype in dtypes}
+
 native: Any
 try:
     native = importlib.import_module("torchrl.ops._native")
-except ImportError as error:
+    native.use_torch(Tensor, nn.Parameter, _TYPE_NUMBERS)
+except (ImportError, AttributeError) as error:
     native = None
     warnings.warn(
         f"torchrl's native extension is not available ({error}). Results are the same, but slower. "
@@ -54,6 +66,7 @@ def is_plain(tensor: Tensor) -> bool:
     return (
         type(tensor) in _PLAIN_TYPES
         and tensor.is_cpu
+        and tensor.dtype in _TYPE_NUMBERS
         and torch._C._has_storage(tensor)
         and not (tensor.is_neg() or tensor.is_conj() or tensor.is_nested)
         and (tensor.data_ptr() != 0 or tensor.numel() == 0)
@@ -64,29 +77,19 @@ def address(tensor: Tensor | None, dtype: torch.dtype, shape: Sequence[int] | in
     """The address of a contiguous CPU tensor of this dtype and shape (or this many elements). None gives 0."""
     if tensor is None:
         return 0
-    fits = tensor.numel() == shape if isinstance(shape, int) else tensor.shape == shape
-    if not (fits and tensor.dtype is dtype and is_plain(tensor) and tensor.is_contiguous()):
+    found = native.address(tensor, dtype, shape)
+    if found is None:
         expected = f"{shape} elements" if isinstance(shape, int) else f"shape {list(shape)}"
         raise ValueError(
             f"Expected a contiguous {dtype} CPU tensor of {expected}, got {tensor.dtype} of shape "
             f"{list(tensor.shape)} on {tensor.device}."
         )
-    return tensor.data_ptr()
+    return found
 
 
 def addresses(tensors: Iterable[Any], dtypes: Iterable[torch.dtype], shapes: Iterable[Any]) -> list[int] | None:
-    """What `address` gives for each tensor, at less cost. None if any needs a closer look."""
-    found = []
-    try:
-        for tensor, dtype, shape in zip(tensors, dtypes, shapes, strict=True):
-            if not (type(tensor) is Tensor and tensor.dtype is dtype and tensor.shape == shape and tensor.is_cpu):
-                return None
-            if not tensor.is_contiguous() or tensor.is_neg() or dtype.is_complex:
-                return None
-            found.append(tensor.data_ptr())
-    except (RuntimeError, ValueError):  # sparse or nested tensors, or too few
-        return None
-    return None if 0 in found else found
+    """What `address` gives for each tensor. None if any does not fit, or is empty."""
+    return native.addresses(tensors, dtypes, shapes)
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device | str) -> Tensor:

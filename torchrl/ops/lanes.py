@@ -7,7 +7,6 @@ thing that it cannot reproduce. `Lane` keeps the outcome for as long as the guar
 from __future__ import annotations
 
 import operator
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -73,7 +72,7 @@ class Guard:
             raise Unsupported(f"{name} has a hook")
 
     def tensor(self, tensor: Tensor, name: str, dtype: torch.dtype = torch.float32) -> Tensor:
-        """Relies on where `tensor`'s memory is. Returns an alias that keeps that memory alive."""
+        """Relies on the shape and the place of `tensor`'s memory. Returns an alias that keeps that memory alive."""
         if isinstance(tensor, nn.UninitializedParameter | nn.UninitializedBuffer):
             self.probe(lambda: type(tensor))
             raise Unsupported(f"{name} is lazy and has not been called yet")
@@ -99,9 +98,9 @@ class Guard:
         """Relies on `read()` giving an equal value each time."""
         self._probes.append(read)
 
-    def _values(self) -> tuple[list, ...]:
+    def _values(self) -> tuple[Any, ...]:
         return (
-            list(map(Tensor.data_ptr, self._tensors)),
+            _extension.native.fingerprint(self._tensors, True),
             list(map(_training_flags, self._trained)),
             [read() for read in self._probes],
         )
@@ -114,11 +113,16 @@ class Guard:
         return _extension.native.unchanged(self._containers, self._items) and self._values() == self._sealed_values
 
 
+def fingerprint(tensors: list[Tensor | None]) -> int:
+    """A number that stands for the shapes and dtypes of `tensors`, and for which are None."""
+    return _extension.native.fingerprint(tensors, False)
+
+
 def why_lanes_are_off() -> str | None:
     """What rules out every fast lane at this moment, if anything."""
     if not _extension.available():
         return "the extension is not loaded" if _extension.native is None else "torch is tracing or transforming ops"
-    if os.environ.get("TORCHRL_FAST") == "0":
+    if _extension.native.lanes_are_switched_off():
         return "TORCHRL_FAST=0"
     if torch.is_autocast_enabled("cpu") or torch.is_anomaly_enabled() or torch._C._len_torch_function_stack():
         return "autocast, anomaly detection or a torch function mode (such as a default device) is on"
@@ -157,6 +161,12 @@ class Lane(Generic[T]):
             self._guard, self._key = guard, key
         self.reason = self._refusal
         return self._built
+
+    @property
+    def guard(self) -> Guard:
+        """That of the latest `get`."""
+        assert self._guard is not None
+        return self._guard
 
 
 @dataclass(frozen=True)

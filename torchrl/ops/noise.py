@@ -16,6 +16,11 @@ def normal(shape: Sequence[int], dtype: torch.dtype = torch.float32, device: tor
     return torch.randn(shape, dtype=dtype, device=device)
 
 
+def fill_normal(out: Tensor) -> None:
+    """What `normal` would give, in place."""
+    out.normal_()
+
+
 def uniform(shape: Sequence[int], dtype: torch.dtype = torch.float32, device: torch.device | None = None) -> Tensor:
     """Noise in [0, 1)."""
     return torch.rand(shape, dtype=dtype, device=device)

@@ -55,7 +55,8 @@ class Program:
         self.size, self._batch = size, ext.native.Batch(size)
         self._sections: list[tuple[str | None, list[Callable[[], Any]]]] = [(None, [])]
         self._keeps_alive: list[Any] = []
-        self._sources: list[tuple[torch.dtype, torch.Size]] = []
+        self._dtypes: list[torch.dtype] = []
+        self._shapes: list[torch.Size] = []
         self._copies: list[tuple[int, int, int, int]] = []
         self._loader: Any = None
         self._names: list[str] = []
@@ -65,32 +66,37 @@ class Program:
         return torch.zeros((count, self._batch.stride), dtype=torch.float32)
 
     def source(self, dtype: torch.dtype, shape: torch.Size) -> int:
-        """Declares the next tensor that `run` will be given, and returns its number."""
-        self._sources.append((dtype, shape))
-        return len(self._sources) - 1
+        """Declares the next tensor that `bound` will be given, and returns its number."""
+        self._dtypes.append(dtype)
+        self._shapes.append(shape)
+        return len(self._shapes) - 1
 
     def load(self, source: int, rows: Tensor) -> None:
         """Fills `rows` from a source at the start of each run."""
-        dtype, shape = self._sources[source]
-        width = shape.numel() // self.size
+        dtype, width = self._dtypes[source], self._shapes[source].numel() // self.size
         self._copies.append((source, LOADABLE_DTYPES.index(dtype), width, self._at(rows, width)))
 
     def only_for(self, term: str) -> None:
         """The calls from here on are made only when `term` is due."""
         self._sections.append((term, []))
 
-    def run(self, tensors: Sequence[Tensor], due: Collection[str]) -> dict[str, float] | None:
-        """The figures that the loss heads wrote. None if a tensor is not plain CPU data, as its source declared it."""
-        try:
+    def bound(self, tensors: list[Tensor]) -> Callable[[Collection[str]], dict[str, float]] | None:
+        """A function from the terms that are due to the figures that the loss heads write, which reads `tensors`.
+
+        None if one is not plain CPU data as its source declared it, or needs a gradient.
+        """
+        addresses = ext.addresses(tensors, self._dtypes, self._shapes)
+        if addresses is None and all(map(ext.is_plain, tensors)):
             tensors = [tensor.contiguous() for tensor in tensors]
-            addresses = [ext.address(tensor, *source) for tensor, source in zip(tensors, self._sources, strict=True)]
-        except (ValueError, RuntimeError):
-            return None
-        if any(map(_requires_grad, tensors)):
+            addresses = ext.addresses(tensors, self._dtypes, self._shapes)
+        if addresses is None or any(map(_requires_grad, tensors)):
             return None
         self._loader = self._loader or ext.native.Loader(self._copies)
-        self._loader.load(self._batch, addresses)
         ext.use_torch_threads()
+        return functools.partial(self._run, addresses, tensors)
+
+    def _run(self, addresses: list[int], keeps_alive: Any, due: Collection[str]) -> dict[str, float]:
+        self._loader.load(self._batch, addresses)
         for term, calls in self._sections:
             if term is None or term in due:
                 for call in calls:
@@ -119,14 +125,10 @@ class Program:
 
     def normal(self, dims: int) -> Tensor:
         """Rows of fresh standard normal noise, drawn as `[size, dims]`."""
-        rows, shape, batch = self.rows(dims), (self.size, dims), self._batch
+        rows, drawn = self.rows(dims), torch.zeros((self.size, dims), dtype=torch.float32)
         loader = ext.native.Loader([(0, 0, dims, self._at(rows, dims))])
-
-        def draw() -> None:
-            drawn = noise.normal(shape)
-            loader.load(batch, [ext.address(drawn, torch.float32, shape)])
-
-        self._sections[-1][1].append(draw)
+        self._sections[-1][1].append(lambda: noise.fill_normal(drawn))
+        self._call(loader.load, [self._values(drawn, self.size * dims)])
         return rows
 
     # Networks

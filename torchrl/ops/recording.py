@@ -13,7 +13,7 @@ from torchrl.ops import _extension as ext
 
 _contiguous_like = functools.partial(torch.empty_like, memory_format=torch.contiguous_format)
 _form = operator.attrgetter("shape", "dtype", "device")
-_form_and_kind = operator.attrgetter("shape", "dtype", "is_cpu", "requires_grad", "__class__")
+_requires_grad = operator.attrgetter("requires_grad")
 
 
 class StepWriter:
@@ -22,7 +22,7 @@ class StepWriter:
     def __init__(self, leaves: Sequence[Tensor], batch_size: torch.Size) -> None:
         self._time, self._envs = len(batch_size), batch_size.numel()
         self._forms = list(map(_form, leaves))
-        self._plain = [(shape, dtype, True, False, Tensor) for shape, dtype, _ in self._forms]
+        self._shapes, self._dtypes, _ = zip(*self._forms, strict=True)
         self._row_bytes = [shape[self._time :].numel() * dtype.itemsize for shape, dtype, _ in self._forms]
         self._has_rows = all(ext.is_plain(leaf) and not leaf.is_complex() for leaf in leaves)
         self._steps = -1
@@ -45,12 +45,9 @@ class StepWriter:
 
     def write(self, step: int, leaves: Sequence[Tensor]) -> bool:
         """False, and nothing is written, if the leaves differ from the first ones or carry a gradient."""
-        try:
-            is_plain = self._addresses is not None and list(map(_form_and_kind, leaves)) == self._plain
-        except (AttributeError, RuntimeError):  # not a tensor, or a ragged one
-            return False
-        if is_plain and all(map(Tensor.is_contiguous, leaves)) and not any(map(Tensor.is_neg, leaves)):
-            sources, steps, envs = list(map(Tensor.data_ptr, leaves)), self._steps, self._envs
+        sources = self._addresses and ext.addresses(leaves, self._dtypes, self._shapes)
+        if sources and not any(map(_requires_grad, leaves)):
+            steps, envs = self._steps, self._envs
             sizes = self._row_bytes  # the strides too, since the columns are contiguous
             ext.native.write_rows(self._addresses, sizes, sizes, envs * steps, step, steps, envs, sources)
             return True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,8 +11,8 @@ import torch
 from torch import Tensor
 
 from torchrl.ops import _extension as ext
+from torchrl.ops.lanes import Unsupported
 
-_data_ptr = Tensor.data_ptr
 _SMALL = 1 << 16  # elements
 
 
@@ -81,7 +82,7 @@ class RowTable:
             index = index.flatten().resolve_neg()
             return [column[index].reshape(shape + column.shape[1:]) for column in self._columns]
         rows = list(map(torch.empty_like, self._templates.get(shape) or self._new_templates(shape)))
-        ext.native.gather_rows(*self._for_kernel(), limit, *indices, index.numel(), list(map(_data_ptr, rows)))
+        ext.native.gather_rows(*self._for_kernel(), limit, *indices, index.numel(), ext.native.starts(rows))
         return rows
 
     def scatter(self, index: Any, values: Sequence[Tensor]) -> None:
@@ -115,6 +116,32 @@ class RowTable:
             for column, value in zip(self._columns, self._copies(values, count), strict=True):
                 column[start : start + count * step : step] = value
 
+    def bound_writer(self, values: Sequence[Tensor], count: int) -> Callable[[int], None]:
+        """`write(start, values, [count])` as a function of `start`, for use while no tensor's memory moves."""
+        arrays = self._addresses(values, (count,))
+        if arrays is None:
+            raise Unsupported("the batch does not fit the storage as it is")
+        write = functools.partial(ext.native.write_rows, *self._for_kernel(), self._rows)
+
+        def bound(start: int, keeps_alive: Any = values) -> None:
+            write(start, 1, count, arrays)
+            ext.mark_written(self._columns)
+
+        return bound
+
+    def bound_reader(self, count: int) -> tuple[Tensor, list[Tensor], Callable[[int], None]]:
+        """An index to fill, rows, and a function of the limit that gathers into them while no column's memory moves."""
+        if not self._is_plain:
+            raise Unsupported("the storage is not plain CPU memory")
+        index, rows = torch.zeros(count, dtype=torch.int64), self.gather(torch.zeros(count, dtype=torch.int64))
+        gather = functools.partial(ext.native.gather_rows, *self._for_kernel())
+        places = index.data_ptr(), count, ext.native.starts(rows)
+
+        def bound(limit: int, keeps_alive: Any = (self, index, rows)) -> None:
+            gather(min(limit, self._rows), *places)
+
+        return index, rows, bound
+
     def fits(self, values: Sequence[Tensor], shape: Sequence[int]) -> bool:
         """Whether `values` are one tensor for each column, of its dtype and of `shape` followed by its row shape."""
         try:
@@ -128,7 +155,7 @@ class RowTable:
     def _for_kernel(self) -> tuple[list[int], list[int], list[int]]:
         ext.use_torch_threads()
         # Addresses are never kept: growing a tensor, or sharing it with another process, moves its memory.
-        return list(map(_data_ptr, self._columns)), self._row_bytes, self._strides
+        return ext.native.starts(self._columns), self._row_bytes, self._strides
 
     def _addresses(self, values: Sequence[Tensor], shape: tuple[int, ...]) -> list[int] | None:
         """The addresses of `values`, if a kernel can copy them as they are."""

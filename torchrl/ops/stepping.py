@@ -117,6 +117,11 @@ class AtDone:
     STOP, RESET, RESET_UNLESS_LAST_STEP = range(3)
 
 
+def _noise(noise: Tensor | None, steps: int) -> tuple[int, int]:
+    """Its address, and its bytes for each step."""
+    return (0, 0) if noise is None else (_whole(noise), noise.nbytes // steps)
+
+
 class Loop:
     """Runs `policy` and `stages`, recording the arrays `before` and `after` each step."""
 
@@ -148,20 +153,32 @@ class Loop:
 
         `noise` is `[steps, ...]`, as the policy stage expects it.
         """
+        out = self._allocate(steps)
+        ext.use_torch_threads()
+        return out, self._native.run(ext.native.starts(out), steps, *_noise(noise, steps), at_done)
+
+    def bound(self, steps: int) -> tuple[list[Tensor], Callable[[Tensor | None], None]]:
+        """Tensors as `run` returns them, and a function of the noise that fills them again, resetting envs that end."""
+        out = self._allocate(steps)
+        places = ext.native.starts(out)
+
+        def run(noise: Tensor | None, keeps_alive: Any = out) -> None:
+            self._native.run(places, steps, *_noise(noise, steps), AtDone.RESET)
+
+        return out, run
+
+    def _allocate(self, steps: int) -> list[Tensor]:
         if self._templates[0] != steps:
             time = len(self._batch_size)
             shapes = [(*self._batch_size, steps, *array.shape[time:]) for array in self._arrays]
             self._templates = steps, [a.new_empty(()).expand(s) for a, s in zip(self._arrays, shapes, strict=True)]
-        out = list(map(torch.empty_like, self._templates[1]))
-        noise_at, noise_bytes = (0, 0) if noise is None else (_whole(noise), noise.nbytes // steps)
-        ext.use_torch_threads()
-        return out, self._native.run(list(map(Tensor.data_ptr, out)), steps, noise_at, noise_bytes, at_done)
+        return list(map(torch.empty_like, self._templates[1]))
 
     def step(self) -> list[Tensor]:
         """One step of a loop that has no policy, with no reset: new tensors shaped like the recorded arrays."""
         out = list(map(torch.empty_like, self._arrays))
         ext.use_torch_threads()
-        self._native.run(list(map(Tensor.data_ptr, out)), 1, 0, 0, AtDone.RESET_UNLESS_LAST_STEP)
+        self._native.run(ext.native.starts(out), 1, 0, 0, AtDone.RESET_UNLESS_LAST_STEP)
         return out
 
 

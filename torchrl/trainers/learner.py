@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 from torchrl._checks import suggestion, whole_number
 from torchrl.objectives import LossModule, TargetNetUpdater
-from torchrl.ops.lanes import Explanation, Guard, Lane, explain
+from torchrl.ops.lanes import Explanation, Guard, Lane, Unsupported, explain
 from torchrl.trainers._fused import FusedUpdate
 
 
@@ -99,6 +99,27 @@ class Learner:
             updater.step()
         self.updates = number
         return metrics
+
+    def _bound(self, batch: TensorDictBase) -> tuple[Callable[[TensorDictBase], dict[str, float]], list[Guard]]:
+        """`update` for one batch whose memory is refilled, without the checks, and the guards that would make them."""
+        Guard().stock(self, Learner)
+        fused = self._lane.get(self._fuse, key=self.loss)
+        update = None if fused is None else fused.bound(batch)
+        if update is None:
+            raise Unsupported("the update is not fused")
+        updaters = [updater._bound() for updater in self.target_updaters]
+
+        def bound(batch: TensorDictBase) -> dict[str, float]:
+            number = self.updates + 1
+            metrics = update([step for step in self.steps if number % step.every == 0])
+            if metrics is None:
+                return self.update(batch.clone())
+            for step, _ in updaters if number % self.target_every == 0 else ():
+                step()
+            self.updates = number
+            return metrics
+
+        return bound, [self._lane.guard, *(guard for _, guard in updaters if guard is not None)]
 
     def _fuse(self, guard: Guard) -> FusedUpdate:
         steps = list(self.steps)

@@ -62,7 +62,15 @@ class Phase:
 
     def __call__(self, batch: TensorDictBase | None, frames: int) -> dict[str, float]:
         """One round. `frames` counts all so far, `batch` included. Returns the means of the learner's figures."""
-        source = self.source
+        return self._round(self.source, self.learner.update, batch, frames)
+
+    def _round(
+        self,
+        source: Source,
+        update: Callable[[TensorDictBase], dict[str, float]],
+        batch: TensorDictBase | None,
+        frames: int,
+    ) -> dict[str, float]:
         if batch is not None:
             if self.prepare is not None and (batch := self.prepare(batch)) is None:
                 raise TypeError("`prepare` must return the batch, got None.")
@@ -73,7 +81,7 @@ class Phase:
         new_frames, self._trained_until = frames - self._trained_until, frames
         results = []
         for minibatch in source.minibatches(new_frames):
-            results.append(self.learner.update(minibatch))
+            results.append(update(minibatch))
             source.feedback(minibatch)
         if len(results) == 1:  # the usual off-policy round, which runs for every frame
             return results[0]

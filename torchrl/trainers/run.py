@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import itertools
 import time
@@ -14,12 +15,15 @@ from torch import nn
 
 from torchrl._checks import whole_number
 from torchrl.data._layout import entries
-from torchrl.ops.lanes import Explanation, explain
+from torchrl.ops.lanes import Explanation, Unsupported, explain, why_lanes_are_off
+from torchrl.trainers._fused.rounds import FusedRounds, replay_phase
 from torchrl.trainers.evaluation import undisturbed_randomness
 from torchrl.trainers.learner import Learner
 from torchrl.trainers.phase import Means, Phase
+from torchrl.trainers.sources import Replay
 
 Metrics = dict[str, float]
+_ROUNDS_WORTH_BINDING = 8
 
 
 class Run:
@@ -74,8 +78,7 @@ class Run:
             before, means, started = self.frames, Means(), time.perf_counter()
             periods = [self.report_every] + ([self.eval_every] if self.eval_every else [])
             pause_at = min((before // period + 1) * period for period in periods)
-            while self.frames < pause_at and self._round(means):
-                pass
+            self._rounds_until(min(pause_at, self.total_frames or pause_at), means)
             if self.frames == before:
                 return
             self.train_seconds += time.perf_counter() - started
@@ -89,9 +92,30 @@ class Run:
                 metrics.update(self.evaluate())
             yield metrics
 
+    def _rounds_until(self, frames: int, means: Means) -> None:
+        size = getattr(self.collector, "frames_per_batch", frames)
+        may_fuse = True
+        while self.frames < frames and self._round(means):
+            # An ordinary round with the learned policy has just settled the lanes and the storage.
+            is_warm = may_fuse and self.frames - size >= getattr(self.collector, "init_random_frames", 0)
+            if is_warm and frames - self.frames >= _ROUNDS_WORTH_BINDING * size and why_lanes_are_off() is None:
+                may_fuse = False
+                with contextlib.suppress(Unsupported):
+                    self._fused_rounds(
+                        FusedRounds(self.collector, replay_phase(self.collector, self.phases)), frames, means
+                    )
+
+    def _fused_rounds(self, rounds: FusedRounds, frames: int, means: Means) -> None:
+        size, done = self.collector.frames_per_batch, rounds.batch["next", "done"].numpy().reshape(-1)
+        while self.frames < frames and rounds.collect():
+            self.frames += size
+            if 1 in done.tobytes():
+                _add_episodes(rounds.batch, means)
+            if not rounds.holds():
+                return means.add(self.phases[0](rounds.batch.clone(), self.frames) or {})
+            means.add(rounds.train(self.frames))
+
     def _round(self, means: Means) -> bool:
-        if self.total_frames is not None and self.frames >= self.total_frames:
-            return False
         if self._batches is None:
             self._batches = itertools.repeat(None) if self.collector is None else iter(self.collector)
         try:
@@ -142,7 +166,15 @@ class Run:
     def _explain(self) -> Explanation:
         parts = [explain(part) for part in (self.collector, *self.learners) if hasattr(type(part), "_explain")]
         obstacles = tuple(f"{part.subject}: {obstacle}" for part in parts for obstacle in part.obstacles)
-        return Explanation("Run", ", ".join(part.lane for part in parts), obstacles)
+        lanes = [part.lane for part in parts]
+        if not obstacles or (lanes[:1] == ["native policy"] and len(obstacles) == 1):
+            try:
+                replay_phase(self.collector, self.phases)
+                lanes.append("fused rounds")
+            except Unsupported as refusal:
+                is_off_policy = any(isinstance(getattr(phase, "source", None), Replay) for phase in self.phases)
+                obstacles += (f"no fused rounds: {refusal}",) * is_off_policy
+        return Explanation("Run", ", ".join(lanes), obstacles)
 
 
 def _add_episodes(batch: TensorDictBase, means: Means) -> None:

@@ -120,10 +120,15 @@ class Replay(Source):
         self.buffer.extend(self._rows(batch))
 
     def minibatches(self, frames: int) -> Iterator[TensorDictBase]:
-        self._owed += frames * self.updates_per_frame
-        while self._owed >= 1 - 1e-9:
-            self._owed -= 1
+        for _ in range(self._take_owed(frames)):
             yield self.buffer.sample()
+
+    def _take_owed(self, frames: int) -> int:
+        """The whole minibatches that are owed after `frames` more; the fraction carries over."""
+        self._owed += frames * self.updates_per_frame
+        count = int(self._owed + 1e-9)
+        self._owed -= count
+        return count
 
     def feedback(self, minibatch: TensorDictBase) -> None:
         if self._takes_priorities:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from torchrl._checks import refuse
 from torchrl.data._layout import as_key, as_keys, put, require
+from torchrl.modules._mlp_lane import MlpLane
 from torchrl.modules.exploration_type import ExplorationType, set_exploration_type
 from torchrl.objectives._keys import (
     STEPS_KEY,
@@ -24,6 +25,7 @@ from torchrl.objectives._keys import (
     takes_tensors,
 )
 from torchrl.objectives.value import functional
+from torchrl.ops.lanes import Guard, Lane
 
 __all__ = ["GAE", "TD0Estimator", "TD1Estimator", "TDLambdaEstimator", "VTrace", "ValueEstimatorBase"]
 
@@ -89,6 +91,7 @@ class ValueEstimatorBase(TensorDictModuleBase):
         object.__setattr__(self, "value_network", value_network)  # not a child: it belongs to whoever trains it
         self.differentiable, self.skip_existing, self.time_dim = differentiable, skip_existing, time_dim
         self._device = device
+        self._lane: Lane[tuple[MlpLane, list[Tensor]]] = Lane()
         self._register_fraction("gamma", gamma)
         self.tensor_keys = make_keys(self)
         self.set_keys(advantage=advantage_key, value_target=value_target_key, value=value_key)
@@ -116,6 +119,8 @@ class ValueEstimatorBase(TensorDictModuleBase):
     def _values(self, data: TensorDictBase, params: TensorDictBase | None) -> Tensor:
         if self.value_network is not None:
             network = self.value_network
+            if params is None and (values := self._values_natively(data)) is not None:
+                return values
             swapped = nullcontext() if params is None else params.to_module(network, preserve_module_state=False)
             with swapped, set_exploration_type(ExplorationType.DETERMINISTIC):
                 inputs = as_keys(list(network.in_keys))
@@ -124,6 +129,20 @@ class ValueEstimatorBase(TensorDictModuleBase):
                 except Exception as error:
                     raise_naming_inputs(error, data, inputs)
         return require(data, self.tensor_keys.value, self)
+
+    def _plan(self, guard: Guard) -> tuple[MlpLane, list[Tensor]]:
+        tensors: list[Tensor] = []
+
+        def position(layer: nn.Module, name: str) -> int:
+            tensors.append(getattr(layer, name))
+            return len(tensors) - 1
+
+        return MlpLane(self.value_network, position, False, guard), tensors
+
+    def _values_natively(self, data: TensorDictBase) -> Tensor | None:
+        lane, tensors = self._lane.get(self._plan, key=self.value_network) or (None, [])
+        written = None if lane is None or lane.heads else lane(data, None, tensors)
+        return None if written is None else written.get(self.tensor_keys.value)
 
     def _next_values(self, batch: TensorDictBase, params: TensorDictBase | None) -> Tensor:
         after = require(batch, "next", self)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from torchrl.data._layout import as_path, entries, put
 from torchrl.objectives import ClipPPOLoss, DDPGLoss, DQNLoss, SACLoss, TD3Loss
-from torchrl.ops.lanes import Guard, Unsupported
+from torchrl.ops.lanes import Guard, Unsupported, fingerprint
 from torchrl.ops.program import Program
 from torchrl.trainers._fused.adam import FusedAdam, check_optimizer
 from torchrl.trainers._fused.off_policy import FusedDDPG, FusedDQN, FusedSAC, FusedTD3
@@ -57,7 +58,7 @@ class FusedUpdate:
         self._steps = {id(step): self._fused_step(step, guard) for step in steps}
         self._keys = list(dict.fromkeys(self._loss.keys))
         self._paths = [as_path(key) for key in self._keys]
-        self._logged = loss.logged_keys
+        self._logged, self._priority_key = loss.logged_keys, getattr(loss.tensor_keys, "priority", None)
         self._recorded: dict[tuple, _Recorded | str] = {}
         self.obstacle: str | None = None  # what kept the latest batch from this lane
 
@@ -93,13 +94,16 @@ class FusedUpdate:
             return str(refusal)
         return _Recorded(program, [self._keys.index(key) for key in fields.sources], priority)
 
-    def __call__(self, batch: TensorDictBase, due: Sequence[OptimizerStep]) -> dict[str, float] | None:
-        """The update's figures. None, with nothing changed, if the batch needs the general lane."""
+    def bound(self, batch: TensorDictBase) -> Callable[[Sequence[OptimizerStep]], dict[str, float] | None] | None:
+        """A function that makes the due steps on what `batch`'s tensors then hold. None if it needs the general lane.
+
+        The function returns the figures; or None, with nothing changed, if a term is not finite.
+        """
         values = _values(batch, self._paths)
         if values is None:
             self.obstacle = "the batch is not a plain TensorDict of tensors"
             return None
-        kind = (batch.batch_size, *[None if value is None else (value.shape, value.dtype) for value in values])
+        kind = (batch.batch_size, fingerprint(values))
         recorded = self._recorded.get(kind)
         if recorded is None:
             if len(self._recorded) == _MAX_PROGRAMS:
@@ -108,19 +112,29 @@ class FusedUpdate:
         if isinstance(recorded, str):
             self.obstacle = recorded
             return None
-        terms = [term for step in due for term in self._steps[id(step)][1]]
+        run = recorded.program.bound([values[position] for position in recorded.positions])
+        self.obstacle = "the batch is not on the CPU, or carries gradients" if run is None else None
+        self._priority = recorded.priority
+        return None if run is None else functools.partial(self._update, run)
+
+    def _update(self, run: Callable[..., dict[str, float]], due: Sequence[OptimizerStep]) -> dict[str, float] | None:
+        steps = [self._steps[id(step)] for step in due]
+        terms = [term for _, own in steps for term in own]
         self._loss.before_update()
-        figures = recorded.program.run([values[position] for position in recorded.positions], terms)
-        if figures is None or not math.isfinite(sum([figures[term] for term in terms])):
-            # The general lane then says what is wrong, in the user's own terms.
-            self.obstacle = "the batch is not on the CPU, carries gradients, or gives a loss that is not finite"
-            return None
-        for step in due:
-            self._steps[id(step)][0].step(step.max_grad_norm)
-        if recorded.priority is not None:
-            put(batch, self._loss.loss.tensor_keys.priority, recorded.priority.clone())
-        self.obstacle = None
+        figures = run(terms)
+        if not math.isfinite(sum([figures[term] for term in terms])):
+            return None  # the general lane then says what is wrong, in the user's own terms
+        for step, (adam, _) in zip(due, steps, strict=True):
+            adam.step(step.max_grad_norm)
         return {name: value for name, value in figures.items() if name in terms or name in self._logged}
+
+    def __call__(self, batch: TensorDictBase, due: Sequence[OptimizerStep]) -> dict[str, float] | None:
+        """One update, which also writes the priorities to `batch`. None, with nothing changed, for the general lane."""
+        update = self.bound(batch)
+        figures = None if update is None else update(due)
+        if figures is not None and self._priority is not None:
+            put(batch, self._priority_key, self._priority.clone())
+        return figures
 
 
 def _values(batch: TensorDictBase, paths: list[tuple[str, ...]]) -> list[Any] | None:

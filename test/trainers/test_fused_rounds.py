@@ -1,0 +1,95 @@
+"""Fused rounds make the same draws and calls as ordinary ones, so the two must agree bit for bit."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import torchrl
+from torchrl import algorithms
+from torchrl.trainers import Run
+
+pytestmark = pytest.mark.lanes
+
+
+def build(name, *overrides):
+    small = ["frames=660", "random_frames=20", "batch_size=9", "hidden=[8]", "eval_episodes=1", "report_every=230"]
+    return algorithms.build(algorithms.configure(name, [*small, *overrides]))
+
+
+def train(run, monkeypatch, ordinary=False):
+    """The run's metrics and state, and how many of its rounds were ordinary ones."""
+    calls, one_round = [], Run._round
+    with monkeypatch.context() as patch:
+        patch.setattr(Run, "_round", lambda *arguments: calls.append(1) or one_round(*arguments))
+        if ordinary:
+            patch.setattr("torchrl.trainers.run._ROUNDS_WORTH_BINDING", 10**9)
+        metrics = [{key: value for key, value in row.items() if key != "train_seconds"} for row in run]
+    state = run.state_dict()
+    stored = state["phase0"]["source"]["buffer"]
+    tensors = state["phase0"]["learner"]["loss"], stored["storage"]["items"].to_dict(), stored["writer"], state["rng"]
+    return metrics, tensors, len(calls)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ["sac", "env=native/Pendulum-v1"],
+        ["sac", "env=Pendulum-v1", "buffer_size=100"],
+        [
+            "td3",
+            "env=native/Pendulum-v1",
+            "num_envs=3",
+            "steps_per_batch=2",
+            "buffer_size=100",
+            "updates_per_frame=0.4",
+        ],
+        ["dqn", "env=native/CartPole-v1", "anneal_lr=false", "steps_per_batch=1"],
+    ],
+)
+def test_a_run_equals_one_of_ordinary_rounds(settings, monkeypatch):
+    def make():
+        run = build(*settings)
+        del run.phases[1:]  # DQN's schedule for epsilon is user code between the rounds
+        return run
+
+    assert torchrl.explain(make()).lane.endswith("fused update, fused rounds")
+    metrics, tensors, ordinary_rounds = train(make(), monkeypatch)
+    expected_metrics, expected, all_rounds = train(make(), monkeypatch, ordinary=True)
+    assert ordinary_rounds < all_rounds / 5
+    assert metrics == expected_metrics and "episode_return" in metrics[-1]
+    assert_close(tensors, expected, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("setting", "reason"), [("priority_alpha=0.5", "PrioritizedSampler"), ("anneal_lr=true", "single")]
+)
+def test_other_runs_keep_ordinary_rounds(setting, reason, monkeypatch):
+    run = build("sac", "env=native/Pendulum-v1", "frames=60", setting)
+    assert reason in torchrl.explain(run).obstacles[-1]
+    assert train(run, monkeypatch)[2] >= 60
+
+
+def test_a_change_made_by_the_simulator_is_followed(monkeypatch):
+    run, steps, hooked = build("sac", "env=Pendulum-v1", "frames=100"), [], []
+    simulator = run.collector.env.base_env._env
+    step = simulator.step
+
+    def meddling_step(action):
+        steps.append(1)
+        if len(steps) == 60:
+            run.learners[0].loss.register_forward_hook(lambda *_: hooked.append(1))
+        return step(action)
+
+    simulator.step = meddling_step
+    train(run, monkeypatch)
+    assert len(hooked) == 41
+
+
+def test_a_nan_loss_stops_the_rounds():
+    run = build("sac", "env=native/Pendulum-v1", "report_every=100")
+    rounds = iter(run)
+    next(rounds)
+    run.learners[0].steps[0].optimizer.param_groups[0]["lr"] = 1e30
+    with pytest.raises(FloatingPointError, match="loss_"):
+        next(rounds)
+    assert run.frames < 110 and all(torch.isfinite(p).all() for p in run.policy.parameters())
