@@ -2,11 +2,15 @@
 //
 // Include every standard header first: only the code inside these regions may use the wider instructions.
 // TORCHRL_LANES is the number of floats in a vector. The baseline is SSE2 on x86-64 and NEON on Arm.
+#include <utility>
+
 #if defined(__x86_64__)
 #include <immintrin.h>
 #elif defined(__aarch64__)
 #include <arm_neon.h>
 #endif
+
+#define TORCHRL_UNROLL _Pragma("GCC unroll 64")
 
 #define TORCHRL_LANES 4
 namespace torchrl::baseline {

@@ -47,6 +47,30 @@ inline Four sums(Vec a, Vec b, Vec c, Vec d) {
   return Four{wx[0], wx[2], yz[0], yz[2]} + Four{wx[1], wx[3], yz[1], yz[3]};
 }
 
+template <int From, size_t... Lane>
+inline Vec interleave(Vec a, Vec b, std::index_sequence<Lane...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, (From + Lane / 2 + Lane % 2 * kLanes)...);
+#else
+  return __builtin_shuffle(a, b, Ints{int32_t(From + Lane / 2 + Lane % 2 * kLanes)...});
+#endif
+}
+
+// Transposes kLanes x kLanes floats.
+inline void transpose(const float* from, int64_t from_stride, float* to, int64_t to_stride) {
+  constexpr auto kEach = std::make_index_sequence<kLanes>();
+  Vec rows[kLanes], mixed[kLanes];
+  TORCHRL_UNROLL for (int i = 0; i < kLanes; ++i) rows[i] = load(from + i * from_stride);
+  TORCHRL_UNROLL for (int round = 1; round < kLanes; round *= 2) {
+    TORCHRL_UNROLL for (int i = 0; i < kLanes / 2; ++i) {
+      mixed[2 * i] = interleave<0>(rows[i], rows[i + kLanes / 2], kEach);
+      mixed[2 * i + 1] = interleave<kLanes / 2>(rows[i], rows[i + kLanes / 2], kEach);
+    }
+    TORCHRL_UNROLL for (int i = 0; i < kLanes; ++i) rows[i] = mixed[i];
+  }
+  TORCHRL_UNROLL for (int i = 0; i < kLanes; ++i) store(to + i * to_stride, rows[i]);
+}
+
 inline Vec at_least(Vec x, float low) { return splat(low) > x ? splat(low) : x; }
 inline Vec at_most(Vec x, float high) { return splat(high) < x ? splat(high) : x; }
 inline Vec clamp(Vec x, float low, float high) { return at_most(at_least(x, low), high); }

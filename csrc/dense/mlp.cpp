@@ -7,7 +7,6 @@
 #include "common/isa.h"
 #include "common/parallel.h"
 
-#define TORCHRL_UNROLL _Pragma("GCC unroll 8")
 // Stops the compiler from loading a vector again for each use, which would make the loop wait for loads.
 #if defined(__x86_64__)
 #define TORCHRL_KEEP_IN_REGISTER(value) asm("" : "+v"(value))
@@ -30,7 +29,7 @@ namespace {
 
 // A block of columns goes through all layers while it is in cache.
 constexpr int64_t kColumnsPerBlock = 48;
-constexpr int64_t kUnitsPerTask = 48;
+constexpr int64_t kInputsPerTask = 48;
 // Below this many multiply-adds, waking a thread and moving the data to its cache cost more than they save.
 constexpr int64_t kWorkForThreads = 1 << 21;
 
@@ -42,10 +41,12 @@ void share_out(const Mlp& mlp, Batch batch, int64_t tasks, Body body) {
   });
 }
 
+// A remainder of up to 16 joins the last piece, since on its own it would make a slow tile.
+int64_t pieces(int64_t total, int64_t size) { return total == 0 ? 0 : std::max<int64_t>(1, (total - 17) / size + 1); }
+
 template <class Body>
 void each_block(const Mlp& mlp, Batch batch, Body body) {
-  // A remainder of up to 16 columns joins the last block, since on its own it would make a slow tile.
-  const int64_t blocks = batch.size == 0 ? 0 : std::max<int64_t>(1, (batch.size - 17) / kColumnsPerBlock + 1);
+  const int64_t blocks = pieces(batch.size, kColumnsPerBlock);
   share_out(mlp, batch, mlp.members * blocks, [&](int64_t task) {
     const int64_t index = task % blocks, first = index * kColumnsPerBlock;
     body(Block{task / blocks, first, index + 1 == blocks ? batch.size - first : kColumnsPerBlock});
@@ -87,23 +88,25 @@ void Mlp::backward(Batch batch, const Parameters& parameters, const float* input
   if (gradients.empty()) return;
   require_layers(*this, gradients);
 
-  struct Units {
+  struct Inputs {
     size_t layer;
-    int64_t member, first;
+    int64_t member, first, count;
   };
-  std::vector<Units> tasks;
+  std::vector<Inputs> tasks;
   for (int64_t member = 0; member < members; ++member)
     for (size_t l = 0; l < layers.size(); ++l)
-      for (int64_t first = 0; first < layers[l].out; first += kUnitsPerTask) tasks.push_back({l, member, first});
+      for (int64_t first = 0, left = pieces(layers[l].in, kInputsPerTask); left-- > 0; first += kInputsPerTask)
+        tasks.push_back({l, member, first, left ? kInputsPerTask : layers[l].in - first});
   share_out(*this, batch, tasks.size(), [&](int64_t task) {
-    const auto [l, member, first] = tasks[task];
+    const auto [l, member, first, count] = tasks[task];
     const Layer& layer = layers[l];
-    const int64_t unit = member * layer.out + first;
+    const int64_t unit = member * layer.out;
     const float* x = l == 0 ? input : values + (layers[l - 1].row + member * layer.in) * batch.stride;
-    float* const bias = gradients[2 * l + 1];
-    TORCHRL_DISPATCH(parameter_gradients(batch, deltas + (layer.row + unit) * batch.stride,
-                                         std::min(kUnitsPerTask, layer.out - first), x, layer.in,
-                                         gradients[2 * l] + unit * layer.in, bias ? bias + unit : nullptr));
+    const float* delta = deltas + (layer.row + unit) * batch.stride;
+    TORCHRL_DISPATCH(weight_gradients(batch, delta, layer.out, x + first * batch.stride, count,
+                                      gradients[2 * l] + unit * layer.in + first, layer.in));
+    if (float* const bias = gradients[2 * l + 1]; bias && first == 0)
+      TORCHRL_DISPATCH(bias_gradients(batch, delta, layer.out, bias + unit));
   });
 }
 

@@ -39,13 +39,13 @@ inline void multiply_narrow(const Product& p, int64_t rows, int64_t depth, int64
   float *const x = scratch.data(), *const y = x + depth;
   const int64_t vectorised = depth / kLanes * kLanes;
   for (int64_t i = 0; i < samples; ++i) {
-    for (int64_t k = 0; k < depth; ++k) x[k] = p.b[k * p.stride + i];
+    for (int64_t k = 0; k < depth; ++k) x[k] = p.b[k * p.b_stride + i];
     dots({x, p.a, depth, y, 0, false}, 1, rows, vectorised);
     for (int64_t row = 0; row < rows; ++row) {
       float total = y[row] + (p.bias ? p.bias[row] : 0);
       for (int64_t k = vectorised; k < depth; ++k) total += p.a[row * depth + k] * x[k];
-      if (i == 0) store(p.c + row * p.stride, Vec{});
-      p.c[row * p.stride + i] = p.relu ? at_least(splat(total), 0.f)[0] : total;
+      if (i == 0) store(p.c + row * p.c_stride, Vec{});
+      p.c[row * p.c_stride + i] = p.relu ? at_least(splat(total), 0.f)[0] : total;
     }
   }
 }
@@ -60,7 +60,7 @@ inline void forward_block(const Mlp& mlp, Batch batch, const Parameters& paramet
     float* const y = values + (layer.row + first_row) * stride + block.first;
     float* const z = values + (layer.input_row + first_row) * stride + block.first;
     const float *weight = parameters[2 * l] + first_row * layer.in, *bias = parameters[2 * l + 1];
-    const Product product{weight, layer.in, 1, x, z, stride, bias ? bias + first_row : nullptr, false,
+    const Product product{weight, layer.in, 1, x, stride, z, stride, bias ? bias + first_row : nullptr, false,
                           layer.activation == Activation::relu, nullptr};
     if (batch.size <= 2 && layer.in >= 2 * kLanes)
       multiply_narrow(product, layer.out, layer.in, batch.size);
@@ -86,29 +86,46 @@ inline void backward_block(const Mlp& mlp, Batch batch, const Parameters& parame
       const Mlp::Layer& below = mlp.layers[l - 1];
       const int64_t to = at(below.row, below.out);
       const float* gate = below.activation == Activation::relu ? values + to : nullptr;
-      multiply({weight, 1, layer.in, delta, deltas + to, stride, nullptr, false, false, gate}, layer.in, layer.out, columns);
+      multiply({weight, 1, layer.in, delta, stride, deltas + to, stride, nullptr, false, false, gate}, layer.in, layer.out, columns);
     } else if (input_gradient) {
       const int64_t rows = layer.in - first_input;
-      multiply({weight + first_input, 1, layer.in, delta, input_gradient + at(0, rows), stride, nullptr, false, false, nullptr},
+      multiply({weight + first_input, 1, layer.in, delta, stride, input_gradient + at(0, rows), stride, nullptr, false, false, nullptr},
                rows, layer.out, columns);
     }
   }
 }
 
-// The gradients of `rows` units of a layer: sums over the whole batch, in a fixed order.
-inline void parameter_gradients(Batch batch, const float* delta, int64_t rows, const float* x, int64_t in,
-                                float* weight_gradient, float* bias_gradient) {
-  constexpr int64_t kSamplesPerBlock = 512, kFloatsInCache = 4096;
-  const int64_t samples = whole_vectors(batch.size), stride = batch.stride;
-  for (int64_t first = 0; first < samples; first += kSamplesPerBlock) {
-    const int64_t length = std::min(kSamplesPerBlock, samples - first), inputs = kFloatsInCache / length / 4 * 4;
-    for (int64_t i = 0; i < in; i += inputs)
-      dots({delta + first, x + i * stride + first, stride, weight_gradient + i, in, first > 0}, rows,
-           std::min(inputs, in - i), length);
+// The gradients of the weights from `inputs` rows of `x` to all `units`: sums over the whole batch, in a fixed order.
+inline void weight_gradients(Batch batch, const float* delta, int64_t units, const float* x, int64_t inputs,
+                             float* gradient, int64_t gradient_stride) {
+  constexpr int64_t kMaxInputs = 64, kSamplesPerDot = 512;
+  const int64_t stride = batch.stride;
+  // With enough units it pays to transpose the inputs: vectors then run along them, and need no sum across lanes.
+  const int64_t transposed = units < 16 ? 0 : std::min(kMaxInputs, inputs / kLanes * kLanes);
+  for (int64_t first = 0; transposed && first < batch.size; first += kDepthBlock) {
+    alignas(64) float samples[kDepthBlock * kMaxInputs];
+    const int64_t count = std::min(kDepthBlock, batch.size - first);
+    for (int64_t i = 0; i < transposed; i += kLanes)
+      for (int64_t s = 0; s < count; s += kLanes)
+        transpose(x + i * stride + first + s, stride, samples + s * transposed + i, transposed);
+    multiply({delta + first, stride, 1, samples, transposed, gradient, gradient_stride, nullptr, first > 0, false, nullptr},
+             units, count, transposed);
   }
-  for (int64_t row = 0; bias_gradient && row < rows; ++row) {
-    Vec total = {};
-    for (int64_t i = 0; i < samples; i += kLanes) total += load(delta + row * stride + i);
-    bias_gradient[row] = sum(total);
+  for (int64_t first = 0; transposed < inputs && first < batch.size; first += kSamplesPerDot)
+    dots({delta + first, x + transposed * stride + first, stride, gradient + transposed, gradient_stride, first > 0}, units,
+         inputs - transposed, whole_vectors(std::min(kSamplesPerDot, batch.size - first)));
+}
+
+inline void bias_gradients(Batch batch, const float* delta, int64_t units, float* gradient) {
+  auto total = [&](int64_t unit) {
+    Vec lanes = {};
+    for (int64_t i = 0; i < batch.size; i += kLanes) lanes += load(delta + unit * batch.stride + i);
+    return lanes;
+  };
+  int64_t unit = 0;
+  for (; unit + 4 <= units; unit += 4) {
+    const Four four = sums(total(unit), total(unit + 1), total(unit + 2), total(unit + 3));
+    std::memcpy(gradient + unit, &four, sizeof four);
   }
+  for (; unit < units; ++unit) gradient[unit] = sum(total(unit));
 }

@@ -2,30 +2,45 @@
 
 // A tile's sums fill the registers: 32 with AVX-512, else 16.
 constexpr int kTileRows = kLanes == 16 ? 8 : 4, kTileVectors = 3;
-constexpr int64_t kDepthBlock = 256;
+// This many rows of a tile's columns stay in the first-level cache.
+constexpr int64_t kDepthBlock = 128;
 
-// c = a · b, where element (m, k) of `a` is at a[m * a_row + k * a_depth], and `b` and `c` are rows of a batch.
+// c = a · b, where element (m, k) of `a` is at a[m * a_row + k * a_depth], and the rows of `b` and `c` are whole vectors.
 struct Product {
   const float* a;
   int64_t a_row, a_depth;
   const float* b;
+  int64_t b_stride;
   float* c;
-  int64_t stride;
+  int64_t c_stride;
   const float* bias;  // one for each row, or null
   bool accumulate;    // add to `c` rather than to the bias
   bool relu;
   const float* gate;  // laid out like `c`: where this is not positive, `c` is 0. May be null
 };
 
+// Calls `body(r, v, offset)` for each vector of a tile.
+template <int Rows, int Vectors, class Body>
+__attribute__((always_inline)) inline void each_vector(int64_t at, int64_t stride, Body body) {
+  TORCHRL_UNROLL for (int r = 0; r < Rows; ++r, at += stride) {
+    asm volatile("" : "+r"(at));  // or the compiler works out every address beforehand, and keeps them on the stack
+    TORCHRL_UNROLL for (int v = 0; v < Vectors; ++v) body(r, v, at + v * kLanes);
+  }
+}
+
 template <int Rows, int Vectors>
-inline void multiply_tile(const Product& p, int64_t depth, int64_t column) {
+__attribute__((noinline)) void multiply_tile(const Product& p, int64_t depth, int64_t row, int64_t column) {
   Vec acc[Rows][Vectors];
-  const int64_t stride = p.stride, a_row = p.a_row, a_depth = p.a_depth;
-  float* const c = p.c + column;
-  TORCHRL_UNROLL for (int r = 0; r < Rows; ++r) TORCHRL_UNROLL for (int v = 0; v < Vectors; ++v)
-    acc[r][v] = p.accumulate ? load(c + r * stride + v * kLanes) : p.bias ? splat(p.bias[r]) : Vec{};
-  const float *a = p.a, *b = p.b + column;
-  for (int64_t k = 0; k < depth; ++k, a += a_depth, b += stride) {
+  const int64_t a_row = p.a_row, a_depth = p.a_depth, b_stride = p.b_stride;
+  float* const c = p.c;
+  const float *const gate = p.gate, *const bias = p.bias, *a = p.a + row * a_row, *b = p.b + column;
+  const auto each = [corner = row * p.c_stride + column, stride = p.c_stride](auto body) __attribute__((always_inline)) {
+    each_vector<Rows, Vectors>(corner, stride, body);
+  };
+  if (p.accumulate) each([&](int r, int v, int64_t at) { acc[r][v] = load(c + at); });
+  else if (bias) each([&](int r, int v, int64_t) { acc[r][v] = splat(bias[row + r]); });
+  else each([&](int r, int v, int64_t) { acc[r][v] = Vec{}; });
+  for (int64_t k = 0; k < depth; ++k, a += a_depth, b += b_stride) {
     Vec x[Vectors];
     TORCHRL_UNROLL for (int v = 0; v < Vectors; ++v) x[v] = load(b + v * kLanes);
     TORCHRL_UNROLL for (int r = 0; r < Rows; ++r) {
@@ -33,49 +48,35 @@ inline void multiply_tile(const Product& p, int64_t depth, int64_t column) {
       TORCHRL_UNROLL for (int v = 0; v < Vectors; ++v) acc[r][v] = fma(weight, x[v], acc[r][v]);
     }
   }
-  const float* const gate = p.gate;
-  const bool relu = p.relu;
-  TORCHRL_UNROLL for (int r = 0; r < Rows; ++r) TORCHRL_UNROLL for (int v = 0; v < Vectors; ++v) {
-    const int64_t at = r * stride + v * kLanes;
-    store(c + at, gate ? (load(gate + column + at) > 0.f ? acc[r][v] : Vec{}) : relu ? at_least(acc[r][v], 0.f) : acc[r][v]);
-  }
+  if (gate) each([&](int r, int v, int64_t at) { store(c + at, load(gate + at) > 0.f ? acc[r][v] : Vec{}); });
+  else if (p.relu) each([&](int r, int v, int64_t at) { store(c + at, at_least(acc[r][v], 0.f)); });
+  else each([&](int r, int v, int64_t at) { store(c + at, acc[r][v]); });
 }
 
 template <int Rows>
-void multiply_band(const Product& p, int64_t depth, int64_t columns) {
+inline void multiply_band(const Product& p, int64_t depth, int64_t row, int64_t columns) {
   int64_t column = 0, vectors = columns / kLanes;
   // Four vectors go as two and two: a tile of one has too few sums to hide the latency.
   for (; vectors >= kTileVectors && vectors != 4; vectors -= kTileVectors, column += kTileVectors * kLanes)
-    multiply_tile<Rows, kTileVectors>(p, depth, column);
-  for (; vectors >= 2; vectors -= 2, column += 2 * kLanes) multiply_tile<Rows, 2>(p, depth, column);
-  if (vectors == 1) multiply_tile<Rows, 1>(p, depth, column);
+    multiply_tile<Rows, kTileVectors>(p, depth, row, column);
+  for (; vectors >= 2; vectors -= 2, column += 2 * kLanes) multiply_tile<Rows, 2>(p, depth, row, column);
+  if (vectors == 1) multiply_tile<Rows, 1>(p, depth, row, column);
 }
 
 // Each column's sum runs over k in order, so the result does not depend on how columns are shared out.
 inline void multiply(const Product& whole, int64_t rows, int64_t depth, int64_t columns) {
   for (int64_t k = 0; k < depth; k += kDepthBlock) {
     const int64_t block = std::min(kDepthBlock, depth - k);
-    const bool is_last = k + block == depth;
-    for (int64_t row = 0, band; row < rows; row += band) {
-      const int64_t left = rows - row, at = row * whole.stride;
-      band = left >= kTileRows ? kTileRows : left >= 4 ? 4 : left >= 2 ? 2 : 1;
-      Product p = whole;
-      p.a += row * p.a_row + k * p.a_depth;
-      p.b += k * p.stride;
-      p.c += at;
-      p.bias = whole.bias ? whole.bias + row : nullptr;
-      p.accumulate = k > 0;
-      p.relu = whole.relu && is_last;
-      p.gate = whole.gate && is_last ? whole.gate + at : nullptr;
-      // Walking down a wide matrix touches a new cache line at each step, all in a few sets: copy the band once.
-      alignas(64) float packed[kDepthBlock * kTileRows];
-      if (band == kTileRows && p.a_depth > 64) {
-        for (int64_t i = 0; i < block; ++i) std::memcpy(packed + i * kTileRows, p.a + i * p.a_depth, 4 * kTileRows);
-        p.a = packed;
-        p.a_depth = kTileRows;
-      }
-      (band == kTileRows ? multiply_band<kTileRows> : band == 4 ? multiply_band<4> : band == 2 ? multiply_band<2> : multiply_band<1>)(p, block, columns);
-    }
+    Product p = whole;
+    p.a += k * p.a_depth;
+    p.b += k * p.b_stride;
+    p.accumulate |= k > 0;
+    if (k + block < depth) p.relu = false, p.gate = nullptr;
+    int64_t row = 0;
+    for (; row + kTileRows <= rows; row += kTileRows) multiply_band<kTileRows>(p, block, row, columns);
+    if (row + 4 <= rows) multiply_band<4>(p, block, row, columns), row += 4;
+    if (row + 2 <= rows) multiply_band<2>(p, block, row, columns), row += 2;
+    if (row < rows) multiply_band<1>(p, block, row, columns);
   }
 }
 

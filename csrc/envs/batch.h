@@ -34,7 +34,6 @@ struct Arrays {
 #else
 #define TORCHRL_INDEPENDENT_ITERATIONS _Pragma("GCC ivdep")
 #endif
-#define TORCHRL_UNROLL _Pragma("GCC unroll 64")
 
 #define TORCHRL_KERNELS "envs/batch_kernels.h"
 #include "common/each_isa.h"

@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -59,6 +60,7 @@ class Program:
         self._shapes: list[torch.Size] = []
         self._copies: list[tuple[int, int, int, int]] = []
         self._loader: Any = None
+        self._workspaces: dict[tuple[int, Architecture], tuple[Tensor, Tensor]] = {}
         self._names: list[str] = []
         self._figures = torch.zeros(_MAX_FIGURES, dtype=torch.float64).numpy()
 
@@ -123,6 +125,12 @@ class Program:
     def clear(self, *tensors: Tensor | None) -> None:
         self._sections[-1][1].extend(functools.partial(t.numpy().fill, 0) for t in tensors if t is not None)
 
+    def copy(self, rows: Tensor) -> Tensor:
+        """What `rows` hold at this point of a run."""
+        kept = self.rows(len(rows))
+        self._sections[-1][1].append(functools.partial(np.copyto, kept.numpy(), rows.numpy()))
+        return kept
+
     def normal(self, dims: int) -> Tensor:
         """Rows of fresh standard normal noise, drawn as `[size, dims]`."""
         rows, drawn = self.rows(dims), torch.zeros((self.size, dims), dtype=torch.float32)
@@ -133,11 +141,13 @@ class Program:
 
     # Networks
 
-    def forward(self, layers: Layers, activations: Sequence[str], input: Tensor) -> Pass:
+    def forward(self, layers: Layers, activations: Sequence[str], input: Tensor, network: object) -> Pass:
+        """Overwrites the previous pass of the same `network`, which keeps an update small enough for the cache."""
         architecture = Architecture.of(layers, activations)
-        result = Pass(
-            architecture, layers, input, self.rows(architecture.native.rows), self.rows(architecture.native.rows)
-        )
+        key, rows = (id(network), architecture), architecture.native.rows
+        if key not in self._workspaces:
+            self._workspaces[key] = self.rows(rows), self.rows(rows)
+        result = Pass(architecture, layers, input, *self._workspaces[key])
         self._call(architecture.native.forward, *self._network(result))
         return result
 

@@ -78,9 +78,9 @@ class FusedDQN(_OffPolicy):
     def record(self, program: Program, fields: Fields) -> Tensor:
         network = self.values
         after = fields.input(network, _later(*network.in_keys))
+        best = program.best(network.forward(program, after).output) if self.loss.double_dqn else None
         later = network.forward(program, after, target=True).output
-        chooser = network.forward(program, after).output if self.loss.double_dqn else later
-        target = self.target(program, fields, program.pick(later, program.best(chooser)))
+        target = self.target(program, fields, program.pick(later, program.best(later) if best is None else best))
 
         if self.loss.action_space == "categorical":
             action = fields.scalar(self.action_key, [torch.int64])

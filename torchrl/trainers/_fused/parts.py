@@ -71,7 +71,7 @@ class FusedNetwork:
         layers = self.target_layers if target else self.layers
         if first_only and self.members is not None:
             layers = [None if layer is None else layer[0] for layer in layers]
-        return program.forward(layers, self.activations, input)
+        return program.forward(layers, self.activations, input, self)
 
 
 class Fields:
