@@ -96,6 +96,11 @@ class Contract:
         self.complete_flags(data, method)
         return data
 
+    @property
+    def casts_steps(self) -> bool:
+        """Whether the latest `_step` returned a reward or a flag in another dtype or shape."""
+        return bool(self._accepted["_step"][1])
+
     def _checked_casts(self, data: TensorDictBase, method: str) -> list[tuple[NestedKey, torch.dtype, tuple[int, ...]]]:
         """Checks keys and shapes. Returns the rewards and flags that need another dtype or a dimension of size 1."""
         for key, spec, shape in self.observations:
@@ -142,16 +147,23 @@ class Contract:
                     node = data.set(group, node).get(group)
                 terminated = self._done_specs[key].zero(leading).bool()
                 put(node, "terminated", terminated)
-            if terminated is None:
-                terminated = done.clone() if truncated is None else done & ~truncated  # type: ignore[union-attr]
-                put(node, "terminated", terminated)
-            else:
-                done = terminated.clone() if done is None else done | terminated
-                put(node, "done", done)
-            if truncated is not None:
-                put(node, "done", done | truncated)
-            elif declares_truncated:
-                put(node, "truncated", done & ~terminated)
+            for name, flag in completed_flags(declares_truncated, done, terminated, truncated).items():
+                put(node, name, flag.clone() if flag is done or flag is terminated else flag)
+
+
+def completed_flags(declares_truncated: bool, done: Any, terminated: Any, truncated: Any) -> dict[str, Tensor]:
+    """The flags to add or replace, given "done" or "terminated". One may be the very tensor that was given."""
+    if terminated is None:
+        terminated = done if truncated is None else done & ~truncated
+        flags = {"terminated": terminated}
+    else:
+        done = terminated if done is None else done | terminated
+        flags = {"done": done}
+    if truncated is not None:
+        flags["done"] = done | truncated
+    elif declares_truncated:
+        flags["truncated"] = done & ~terminated
+    return flags
 
 
 def _cloned(data: TensorDictBase, form: list[Any]) -> TensorDictBase:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from torchrl.data._layout import Layout, as_key, as_path, fetch
 from torchrl.data._pipeline import Pipeline
+from torchrl.envs._direct import why_not_direct
 from torchrl.modules._native_policy import bind_policy
 from torchrl.modules.exploration_type import exploration_type
 from torchrl.ops.lanes import Explanation, Guard, Lane, Unsupported
@@ -148,7 +149,8 @@ def explain_stepping(env: EnvBase, policy: Callable | None, subject: str) -> Exp
     """Which lane `policy` (None: random actions) takes in `env`."""
     steps: Lane[Stepper] = Lane()
     if steps.get(lambda guard: Stepper(env, guard)) is None:
-        return Explanation(subject, "general", (f"no in-place stepping: {steps.reason}",))
+        lane_name = "general" if why_not_direct(env) else "direct steps"
+        return Explanation(subject, lane_name, (f"no in-place stepping: {steps.reason}",))
     rollouts: Lane[NativeRollout] = Lane()
     lane = native_rollout(rollouts, env, policy, lambda: policy)
     if lane is None:

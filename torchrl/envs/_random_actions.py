@@ -51,7 +51,7 @@ def random_policy(env: EnvBase, max_steps: int, may_stop_early: bool) -> Callabl
             size = min(left, 2 * size or FIRST_CHUNK) if may_stop_early else left
             leading = tensordict.batch_size[: tensordict.ndim - env.ndim]
             drawn, used, left = spec.rand((size, *leading)), 0, left - size
-        put(tensordict, key, drawn[used])  # type: ignore[index]
+        put(tensordict, key, drawn.select(0, used))  # type: ignore[union-attr]
         used += 1
         return tensordict
 

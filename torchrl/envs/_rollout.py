@@ -13,6 +13,7 @@ from tensordict.nn import TensorDictModule
 from torch import nn
 
 from torchrl.data._layout import as_key, sibling
+from torchrl.envs._direct import DirectSteps, why_not_direct
 from torchrl.envs._in_place import native_rollout
 from torchrl.envs._random_actions import random_policy
 from torchrl.envs._steps import Steps
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 Policy = Callable[[TensorDictBase], TensorDictBase]
 _TENSORDICT_ARGUMENTS = ("tensordict", "td", "data", "batch")
+_STEPS_WORTH_A_LANE = 5
 
 
 def as_policy(policy: Callable | None, env: EnvBase, trust: bool = False) -> Policy | None:
@@ -100,23 +102,27 @@ def run_steps(
     callback: Callable | None = None,
     first: bool = True,
 ) -> tuple[TensorDictBase, TensorDictBase]:
-    """The general lane: the batch, and its last step. A policy's `first` actions are checked thoroughly."""
+    """The batch and, if `stop` is "never", its last step. A policy's `first` actions are checked thoroughly."""
     steps.start(max_steps, may_stop_early=stop != "never")
     first = first and policy is not None
     act = random_policy(env, max_steps, stop != "never") if policy is None else policy
     step = functools.partial(_step_unfinished, env) if stop == "all" else env.step
     step_mdp, any_done, record = env.step_mdp, env.any_done, steps.append
+    may_be_direct = max_steps >= _STEPS_WORTH_A_LANE and callback is None and stop != "all"
+    direct, stepped = DirectSteps(env, steps) if may_be_direct and why_not_direct(env) is None else None, tensordict
     for left in reversed(range(max_steps)):
         if (result := act(tensordict)) is not tensordict:
             merged(tensordict, result)
         if first:
             env._contract.check_actions(tensordict, thoroughly=True)
             first = False
-        stepped = step(tensordict)
-        record(stepped)
-        if not left:
-            break
-        tensordict = step_mdp(stepped)
+        if direct is not None and left:
+            tensordict = direct.step(tensordict)
+        else:
+            record(stepped := step(tensordict))
+            if not left:
+                break
+            tensordict = step_mdp(stepped)
         if any_done(tensordict):
             if stop == "never":
                 tensordict = env.maybe_reset(tensordict)

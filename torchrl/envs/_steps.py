@@ -6,7 +6,7 @@ import torch
 from tensordict import TensorDictBase, maybe_dense_stack
 from torch import Tensor
 
-from torchrl.data._layout import Layout
+from torchrl.data._layout import Layout, Path
 from torchrl.ops.recording import StepWriter
 
 _FIRST_CHUNK = 32
@@ -41,13 +41,22 @@ class Steps:
             leaves = None if self._layout is None else self._layout.flatten(step)
             if not self._chunks and not (leaves and step.batch_size == self._batch_size):
                 leaves = self._adopt(step)
-            if leaves:
-                if self._used == self._size:
-                    self._allocate()
-                if self._writer.write(self._used, leaves):
-                    self._used += 1
-                    return
+            if leaves and self.append_leaves(leaves):
+                return
         self._apart.append(step.clone())
+
+    @property
+    def paths(self) -> list[Path] | None:
+        """The keys of the leaves that `append_leaves` takes. None if it takes none."""
+        return None if self._apart or self._layout is None else self._layout.paths
+
+    def append_leaves(self, leaves: list[Tensor]) -> bool:
+        """False, and nothing is written, if the leaves are not like those of the steps before."""
+        if self._used == self._size:
+            self._allocate()
+        is_written = self._writer.write(self._used, leaves)
+        self._used += is_written
+        return is_written
 
     def _adopt(self, step: TensorDictBase) -> list[Tensor] | None:
         self._layout, self._device = Layout.of(step), step.device

@@ -142,9 +142,18 @@ class EnvBase(SpecsOwner):
             after = self._checked_step(tensordict)
         if chosen is not None:
             keep_skipped(after, tensordict, chosen, self.reward_keys)
+        return self._with_next(tensordict, after)
+
+    @staticmethod
+    def _with_next(tensordict: TensorDictBase, after: TensorDictBase) -> TensorDictBase:
         written_by_policy = fetch(tensordict, "next")
         put(tensordict, "next", after if written_by_policy is None else lift(written_by_policy, after))
         return tensordict
+
+    def _steps_as_stock(self) -> bool:
+        """Whether a step is this class's own code around `_step`."""
+        names = ("step", "step_mdp", "_checked_step", "_finished")
+        return all(getattr(getattr(self, name), "__func__", None) is getattr(EnvBase, name) for name in names)
 
     def _stepper(self, guard: Guard) -> Stepper:
         return Stepper(self, guard)

@@ -1,0 +1,106 @@
+"""The lane of a user's own env: what `_step` returns goes straight into the batch.
+
+The general lane checks, copies and rearranges each step as TensorDicts. Once it has accepted a step, further steps of
+the same form need only one native copy, and a copy of what the next step reads.
+"""
+
+from __future__ import annotations
+
+import operator
+from typing import TYPE_CHECKING, Any
+
+from tensordict import TensorDict, TensorDictBase
+
+from torchrl.data._layout import entries, wrap
+from torchrl.envs._contract import completed_flags
+from torchrl.envs._steps import Steps
+from torchrl.ops.lanes import fingerprint, why_lanes_are_off
+
+if TYPE_CHECKING:
+    from torchrl.envs.common import EnvBase
+
+_FLAGS = ("done", "terminated", "truncated")
+
+
+def why_not_direct(env: EnvBase) -> str | None:
+    """What keeps `env`'s rollouts from this lane, whatever its steps hold."""
+    if reason := why_lanes_are_off():
+        return reason
+    if env._returns_fresh_data or not env._steps_as_stock():
+        return "the env overrides how it steps"
+    if env.run_type_checks or not env._spec_locked:
+        return "the env checks types, or has unlocked specs"
+    contract = env._contract
+    leaves = (*contract.observations, *contract.rewards, *contract.flags, *contract.actions)
+    if not all(type(key) is str and shape is not None for key, _, shape in leaves):
+        return "the env has nested keys, or entries that are not tensors"
+    return None
+
+
+def _form(outputs: Any) -> tuple | None:
+    if type(outputs) is not TensorDict:
+        return None
+    values = entries(outputs)
+    return tuple(values), fingerprint(list(values.values()))
+
+
+class DirectSteps:
+    """Steps `env` and records to `steps`, for one rollout."""
+
+    def __init__(self, env: EnvBase, steps: Steps) -> None:
+        self._env, self._steps, self._contract = env, steps, env._contract
+        self._action_keys = [key for key, _, _ in self._contract.actions]
+        self._declares_truncated = "truncated" in env.done_keys
+        self._input_keys: set[str] = set()
+        self._output_form: tuple | None = None
+
+    def step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """`step`, the recording and `step_mdp` in one."""
+        env, given = self._env, entries(tensordict)
+        if given.keys() != self._input_keys or not self._accepts(tensordict, given):
+            return self._record(env.step(tensordict))
+        outputs = env._step(tensordict)
+        form = _form(outputs)
+        if form is not None and form == self._output_form and given.keys() == self._input_keys:
+            after = dict(entries(outputs))
+            after.update(completed_flags(self._declares_truncated, *map(after.get, _FLAGS)))
+            if self._steps.append_leaves([*self._root_leaves(given), *self._next_leaves(after)]):
+                carried = {name: after[name].clone() for name in self._carried}  # the env may reuse its tensors
+                return wrap({**given, **carried}, self._batch_size, self._device)
+        return self._finish(tensordict, outputs, form)
+
+    def _accepts(self, tensordict: TensorDictBase, given: Any) -> bool:
+        """Whether `step` would do no more than call `_step`."""
+        env = self._env
+        if (
+            type(tensordict) is not TensorDict
+            or "_step" in given
+            or env.is_closed
+            or env._contract is not self._contract
+        ):
+            return False
+        return fingerprint([given[key] for key in self._action_keys]) == self._action_form
+
+    def _record(self, stepped: TensorDictBase) -> TensorDictBase:
+        root = entries(stepped)
+        self._steps.append(stepped)
+        if root.keys() - {"next"} != self._input_keys or self._steps.paths is None:
+            self._input_keys, self._output_form = root.keys() - {"next"}, None
+        self._action_form = fingerprint([root.get(key) for key in self._action_keys])
+        return self._env.step_mdp(stepped)
+
+    def _finish(self, tensordict: TensorDictBase, outputs: Any, form: tuple | None) -> TensorDictBase:
+        """The rest of a step in the general lane. If that changes nothing but flags, later steps may skip it."""
+        env = self._env
+        stepped = env._with_next(tensordict, env._finished(outputs, "_step", tensordict.batch_size))
+        following, paths, self._output_form = self._record(stepped), self._steps.paths, None
+        if form is None or paths is None or self._contract.casts_steps or "next" in form[0]:
+            return following
+        root, after = [path[0] for path in paths if len(path) == 1], [path[-1] for path in paths if len(path) > 1]
+        is_flat = all(path[:-1] in ((), ("next",)) for path in paths)
+        is_steady = set(root) == self._input_keys == entries(following).keys() and set(after) <= {*form[0], *_FLAGS}
+        if is_flat and is_steady and not {"done", "terminated"}.isdisjoint(form[0]):
+            self._root_leaves, self._next_leaves = operator.itemgetter(*root), operator.itemgetter(*after)
+            self._carried = [name for name in after if name in root]
+            self._output_form, self._batch_size, self._device = form, following.batch_size, following.device
+        return following
