@@ -29,11 +29,13 @@ def assert_lanes_agree(loss, batch, fed_noise):
 
 
 @pytest.mark.parametrize(("name", "kind", "options"), LOSSES)
-def test_values_and_gradients_match(name, kind, options, fed_noise):
+def test_values_and_gradients_match(name, kind, options, fed_noise, monkeypatch):
+    monkeypatch.setattr("torchrl.objectives._fused.terms._MOST_WORK", 0)
     nets = Nets()
     loss = nets.loss(name, kind, **options)
     assert_lanes_agree(loss, nets.batch(kind, (4, 9), weighted=True, n_step=name != "ppo"), fed_noise)
-    assert (torchrl.explain(loss).lane, torchrl.explain(loss).obstacles) == ("native MLPs", ())
+    assert torchrl.explain(loss).lane == "native MLPs"
+    assert all(obstacle.startswith("no fused terms") for obstacle in torchrl.explain(loss).obstacles)
 
 
 @pytest.mark.parametrize("separate_losses", [False, True])

@@ -31,6 +31,7 @@ def critic(of_state, of_action):
 @pytest.fixture
 def unit_noise(monkeypatch):
     monkeypatch.setattr(noise, "normal", lambda shape, dtype, device: torch.ones(shape, dtype=dtype))
+    monkeypatch.setattr(noise, "fill_normal", lambda out: out.fill_(1))
 
 
 @pytest.mark.parametrize(("double", "errors"), [(False, [42.25, 4]), (True, [0, 4])])

@@ -46,6 +46,11 @@ def ensemble_distance(predictions: Tensor, target: Tensor, loss_function: str) -
     return distance_loss(predictions, target.expand_as(predictions), loss_function).sum(0)
 
 
+def ddpg_figures(value: Tensor, target: Tensor) -> dict[str, Tensor]:
+    figures = {"td_error": (value - target).square(), "pred_value": value, "target_value": target}
+    return {**figures, "pred_value_max": value.max(), "target_value_max": target.max()}
+
+
 def action_spec_of(loss: Any, given: TensorSpec | None) -> TensorSpec | None:
     """The action's spec: the one given to the loss, or else the actor's."""
     spec = getattr(loss.actor_network, "spec", None) if given is None else given

@@ -201,9 +201,11 @@ class LossModule(TensorDictModuleBase):
     def _explain(self) -> Explanation:
         reasons = {name: network.obstacle() for name, network in self._networks.items()}
         obstacles = tuple(f"no native MLP for {name}: {reason}" for name, reason in reasons.items() if reason)
-        return Explanation(
-            type(self).__name__, "native MLPs" if len(obstacles) < len(reasons) else "general", obstacles
-        )
+        lane = "native MLPs" if len(obstacles) < len(reasons) else "general"
+        if not obstacles and "_terms_lane" in vars(self):
+            reason = self._terms_lane.obstacle(self)
+            lane, obstacles = ("fused terms", ()) if reason is None else (lane, (f"no fused terms: {reason}",))
+        return Explanation(type(self).__name__, lane, obstacles)
 
     def _output(self, entries: dict[str, Tensor]) -> TensorDictBase:
         return wrap(entries, torch.Size())

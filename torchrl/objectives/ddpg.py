@@ -9,7 +9,9 @@ from torch import Tensor, nn
 
 from torchrl._checks import one_of
 from torchrl.modules.exploration_type import ExplorationType, set_exploration_type
-from torchrl.objectives._critics import OFF_POLICY_KEYS, scalar_values, successor, write_priority
+from torchrl.objectives._critics import OFF_POLICY_KEYS, ddpg_figures, scalar_values, successor, write_priority
+from torchrl.objectives._fused.off_policy import FusedDDPG
+from torchrl.objectives._fused.terms import TermsLane
 from torchrl.objectives._keys import takes_tensors
 from torchrl.objectives.common import LossModule
 from torchrl.objectives.utils import DISTANCES, distance_loss
@@ -50,6 +52,7 @@ class DDPGLoss(LossModule):
         passed = [key for key in self._networks["value_network"].in_keys if key in actor_network.out_keys]  # type: ignore[operator]
         self.set_keys(action=passed[0] if len(passed) == 1 else None)
         self.make_value_estimator()
+        self._terms_lane = TermsLane(DDPGLoss, FusedDDPG)
 
     @property
     def in_keys(self) -> list[NestedKey]:
@@ -70,16 +73,14 @@ class DDPGLoss(LossModule):
         with torch.no_grad():
             next_value = self._value_of_policy(successor(tensordict, self, *self._networks.values()), target=True)
             target = self.value_estimator.value_estimate(tensordict, next_value=next_value).squeeze(-1)
-        loss, value = distance_loss(prediction, target, self.loss_function), prediction.detach()
-        figures = {"td_error": (value - target).square(), "pred_value": value, "target_value": target}
+        loss, figures = distance_loss(prediction, target, self.loss_function), ddpg_figures(prediction.detach(), target)
         write_priority(tensordict, self, figures["td_error"])
-        return self._reduce(loss, tensordict), {
-            **figures,
-            "pred_value_max": value.max(),
-            "target_value_max": target.max(),
-        }
+        return self._reduce(loss, tensordict), figures
 
     @takes_tensors
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        return self._output(self._terms_lane(self, tensordict) or self._outputs(tensordict))
+
+    def _outputs(self, tensordict: TensorDictBase) -> dict[str, Tensor]:
         loss_value, figures = self.loss_value(tensordict)
-        return self._output({"loss_actor": self.loss_actor(tensordict)[0], "loss_value": loss_value, **figures})
+        return {"loss_actor": self.loss_actor(tensordict)[0], "loss_value": loss_value, **figures}

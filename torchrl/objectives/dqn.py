@@ -15,6 +15,8 @@ from torchrl.modules import QValueActor, QValueModule
 from torchrl.modules.exploration_type import ExplorationType, set_exploration_type
 from torchrl.modules.tensordict_module.qvalue import action_space_of, value_of_action
 from torchrl.objectives._critics import OFF_POLICY_KEYS, successor, write_priority
+from torchrl.objectives._fused.off_policy import FusedDQN
+from torchrl.objectives._fused.terms import TermsLane
 from torchrl.objectives._keys import takes_tensors
 from torchrl.objectives.common import LossModule
 from torchrl.objectives.utils import DISTANCES, distance_loss
@@ -62,6 +64,7 @@ class DQNLoss(LossModule):
         self.convert_to_functional(value_network, "value_network", create_target_params=delay_value)
         self.set_keys(priority=priority_key)
         self.make_value_estimator()
+        self._terms_lane = TermsLane(DQNLoss, FusedDQN)
 
     @property
     def in_keys(self) -> list[NestedKey]:
@@ -77,6 +80,9 @@ class DQNLoss(LossModule):
 
     @takes_tensors
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        return self._output(self._terms_lane(self, tensordict) or self._outputs(tensordict))
+
+    def _outputs(self, tensordict: TensorDictBase) -> dict[str, Tensor]:
         keys = self.tensor_keys
         with set_exploration_type(ExplorationType.DETERMINISTIC):
             values = self._networks["value_network"](tensordict, keys.action_value)
@@ -85,4 +91,4 @@ class DQNLoss(LossModule):
         prediction = value_of_action(values, require(tensordict, keys.action, self), self.action_space)
         loss = distance_loss(prediction, target, self.loss_function).squeeze(-1)
         write_priority(tensordict, self, (prediction.detach() - target).square())
-        return self._output({"loss": self._reduce(loss, tensordict)})
+        return {"loss": self._reduce(loss, tensordict)}

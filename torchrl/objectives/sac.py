@@ -22,6 +22,8 @@ from torchrl.objectives._critics import (
     successor,
     write_priority,
 )
+from torchrl.objectives._fused.off_policy import FusedSAC
+from torchrl.objectives._fused.terms import TermsLane
 from torchrl.objectives._keys import takes_tensors
 from torchrl.objectives.common import LossModule
 from torchrl.objectives.utils import DISTANCES, distance_loss
@@ -101,6 +103,7 @@ class SACLoss(LossModule):
         )
         self.set_keys(priority=priority_key)
         self.make_value_estimator()
+        self._terms_lane = TermsLane(SACLoss, FusedSAC)
 
     @property
     def in_keys(self) -> list[NestedKey]:
@@ -199,6 +202,9 @@ class SACLoss(LossModule):
 
     @takes_tensors
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        return self._output(self._terms_lane(self, tensordict) or self._outputs(tensordict))
+
+    def _outputs(self, tensordict: TensorDictBase) -> dict[str, Tensor]:
         loss_qvalue, figures = self.qvalue_loss(tensordict)
         loss_actor, drawn = self.actor_loss(tensordict)
         loss_alpha = self._reduce(self.alpha_loss(drawn["log_prob"]), tensordict)
@@ -206,4 +212,4 @@ class SACLoss(LossModule):
         if "value_network" in self._networks:
             terms["loss_value"] = self.value_loss(tensordict)[0]
         write_priority(tensordict, self, figures["td_error"])
-        return self._output({**terms, "alpha": self._alpha, "entropy": -self._average(drawn["log_prob"], tensordict)})
+        return {**terms, "alpha": self._alpha, "entropy": -self._average(drawn["log_prob"], tensordict)}

@@ -21,6 +21,8 @@ from torchrl.objectives._critics import (
     successor,
     write_priority,
 )
+from torchrl.objectives._fused.off_policy import FusedTD3
+from torchrl.objectives._fused.terms import TermsLane
 from torchrl.objectives._keys import takes_tensors
 from torchrl.objectives.common import LossModule
 from torchrl.objectives.utils import DISTANCES
@@ -92,6 +94,7 @@ class TD3Loss(LossModule):
             raise ValueError(f"bounds must be (low, high), got {bounds}.")
         self.set_keys(priority=priority_key)
         self.make_value_estimator()
+        self._terms_lane = TermsLane(TD3Loss, FusedTD3)
 
     @property
     def in_keys(self) -> list[NestedKey]:
@@ -127,7 +130,10 @@ class TD3Loss(LossModule):
 
     @takes_tensors
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        return self._output(self._terms_lane(self, tensordict) or self._outputs(tensordict))
+
+    def _outputs(self, tensordict: TensorDictBase) -> dict[str, Tensor]:
         loss_actor, actor_figures = self.actor_loss(tensordict)
         loss_qvalue, figures = self.value_loss(tensordict)
         write_priority(tensordict, self, figures.pop("td_error").amax(0))
-        return self._output({"loss_actor": loss_actor, "loss_qvalue": loss_qvalue, **actor_figures, **figures})
+        return {"loss_actor": loss_actor, "loss_qvalue": loss_qvalue, **actor_figures, **figures}

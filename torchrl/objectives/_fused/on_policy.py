@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from torchrl.modules._structure import as_number
+from torchrl.objectives._fused.parts import Fields, FusedLoss, FusedNetwork
 from torchrl.ops.heads import Choice, Gaussian
 from torchrl.ops.lanes import Guard, Unsupported
 from torchrl.ops.program import LOADABLE_DTYPES, Program
-from torchrl.trainers._fused.parts import Fields, FusedLoss, FusedNetwork
 
 
 class FusedPPO(FusedLoss):

@@ -77,9 +77,18 @@ class FusedNetwork:
 class Fields:
     """Loads the entries of one kind of batch into a program's rows, and refuses those that do not fit."""
 
-    def __init__(self, program: Program, batch_size: torch.Size, example: Mapping[NestedKey, Any]) -> None:
+    def __init__(
+        self, program: Program, batch_size: torch.Size, example: Mapping[NestedKey, Any], reports: bool
+    ) -> None:
         self.program, self.batch_size, self._example = program, batch_size, example
         self.sources: dict[NestedKey, int] = {}
+        self.reports = reports
+        self.reported: dict[str, Tensor] = {}
+
+    def report(self, name: str, rows: Tensor) -> None:
+        """If the caller wants the loss's outputs for each row, keeps `rows` as `[members, *batch]`."""
+        if self.reports:
+            self.reported[name] = self.program.copy(rows)[:, : self.program.size].unflatten(1, self.batch_size)
 
     def has(self, key: NestedKey | None) -> bool:
         return self._example.get(key) is not None
@@ -146,6 +155,10 @@ class FusedLoss:
     def record(self, program: Program, fields: Fields) -> Tensor | None:
         """Records one update's calls. Returns the priorities, in the shape that the loss writes them."""
         raise NotImplementedError
+
+    def outputs(self, reported: dict[str, Tensor]) -> dict[str, Tensor]:
+        """What the loss returns besides its terms and figures."""
+        return {}
 
     def before_update(self) -> None:
         """What the loss's own call would do first."""

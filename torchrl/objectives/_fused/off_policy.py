@@ -11,11 +11,12 @@ from torch import Tensor
 
 from torchrl.data._layout import as_key
 from torchrl.modules._structure import as_number, as_row
+from torchrl.objectives._critics import ddpg_figures
+from torchrl.objectives._fused.parts import Fields, FusedLoss, FusedNetwork
 from torchrl.objectives.value import TD0Estimator
 from torchrl.ops.heads import Choice, Gaussian, Squash
 from torchrl.ops.lanes import Guard, Unsupported
 from torchrl.ops.program import LOADABLE_DTYPES, Pass, Program
-from torchrl.trainers._fused.parts import Fields, FusedLoss, FusedNetwork
 
 
 def _later(*keys: NestedKey) -> list[NestedKey]:
@@ -125,6 +126,9 @@ class _ActorCritic(_OffPolicy):
         given = now.output, now.d_output, target, weight, self.loss.loss_function
         error = program.regression(self.critic_term, *given, square_error=square_error)
         program.backward(now, self.critic.gradients)
+        if isinstance(self.head, Squash):  # SAC returns nothing for each row
+            fields.report("predictions", now.output)
+            fields.report("target", target)
         return error[0, : program.size].view(fields.batch_size)
 
 
@@ -137,17 +141,24 @@ class FusedDDPG(_ActorCritic):
     def perturb(self, program: Program, action: Tensor) -> None:
         """Changes the target's action."""
 
+    def outputs(self, reported: dict[str, Tensor]) -> dict[str, Tensor]:
+        return ddpg_figures(reported["predictions"][0], reported["target"][0])
+
     def record(self, program: Program, fields: Fields) -> Tensor:
         weight = self.weights(program, fields)
         actor, pair = self.act(program, fields, later=True, target=True)
         program.squash(self.head, actor, pair[-self.dims :])
         self.perturb(program, pair[-self.dims :])
-        target = self.target(program, fields, self.critic.forward(program, pair, target=True).output)
+        next_values = self.critic.forward(program, pair, target=True).output
+        fields.report("next_values", next_values)
+        target = self.target(program, fields, next_values)
         error = self.fit_critic(program, fields, target, weight, square_error=True)
 
         program.only_for("loss_actor")
         actor, pair = self.act(program, fields, later=False)
         program.squash(self.head, actor, pair[-self.dims :])
+        if fields.reports and self.critic.members is not None:
+            fields.report("actor_values", self.critic.forward(program, pair).output)
         critic = self.critic.forward(program, pair, first_only=True)
         program.maximise("loss_actor", critic, weight)
         program.squash_backward(self.head, actor, program.input_gradient(critic, self.dims))
@@ -164,6 +175,14 @@ class FusedTD3(FusedDDPG):
 
     def perturb(self, program: Program, action: Tensor) -> None:
         program.smooth(action, self.loss.policy_noise, self.loss.noise_clip, *self.bounds)
+
+    def outputs(self, reported: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {
+            "state_action_value_actor": reported["actor_values"],
+            "pred_value": reported["predictions"],
+            "next_state_value": reported["next_values"].amin(0),
+            "target_value": reported["target"][0],
+        }
 
 
 class FusedSAC(_ActorCritic):

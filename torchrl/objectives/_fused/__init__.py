@@ -1,0 +1,1 @@
+"""Stock losses over MLPs, with their gradients, as short lists of native calls."""
