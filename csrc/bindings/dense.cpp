@@ -1,6 +1,6 @@
 // MLPs, distribution heads, optimisers and the native policy.
 #include "bindings/bindings.h"
-#include "bindings/pointers.h"
+#include "bindings/calls.h"
 #include "dense/heads.h"
 #include "dense/mlp.h"
 #include "dense/optimizer.h"
@@ -14,22 +14,6 @@ using Out = Address<float>;
 using Addresses = std::vector<Out>;
 
 Parameters pointers(const Addresses& addresses) { return {addresses.begin(), addresses.end()}; }
-
-// Copies several tensors of a batch into their rows in one call.
-struct Loader {
-  enum Type { float32, float64, int64, boolean };
-  std::vector<std::tuple<size_t, int, int64_t, Out>> copies;  // which tensor, its type, its width, and its rows
-
-  void load(Batch batch, const std::vector<Address<const void>>& tensors) const {
-    for (const auto& [tensor, type, width, rows] : copies) {
-      const void* from = tensors.at(tensor);
-      if (type == float32) to_rows(batch, static_cast<const float*>(from), width, rows);
-      if (type == float64) to_rows(batch, static_cast<const double*>(from), width, rows);
-      if (type == int64) to_rows(batch, static_cast<const int64_t*>(from), width, rows);
-      if (type == boolean) to_rows(batch, static_cast<const uint8_t*>(from), width, rows);
-    }
-  }
-};
 
 // The two passes for tensors in torch's layout. A workspace holds the input's rows, then the network's.
 void forward_tensors(const Mlp& mlp, Batch batch, const Addresses& parameters, In input, Out workspace, Out output) {
@@ -57,26 +41,25 @@ void backward_tensors(const Mlp& mlp, Batch batch, const Addresses& parameters, 
 }
 
 void bind_networks(nb::module_& module) {
-  nb::class_<Batch>(module, "Batch").def(nb::init<int64_t>()).def_ro("stride", &Batch::stride);
-  nb::class_<Loader>(module, "Loader")
-      .def("__init__", [](Loader* self, decltype(Loader::copies) copies) { new (self) Loader{std::move(copies)}; })
-      .def("load", &Loader::load);
   nb::class_<Mlp>(module, "Mlp")
       .def(nb::init<const std::vector<int64_t>&, const std::vector<int>&, int64_t>())
       .def_ro("rows", &Mlp::rows)
       .def("first_row", [](const Mlp& mlp, size_t layer) { return mlp.layers.at(layer).row; })
+      .def("forward",
+           [](Mlp mlp, Batch batch, const Addresses& parameters, In input, Out values) {
+             return Call{[=, parameters = pointers(parameters)] { mlp.forward(batch, parameters, input, values); }};
+           })
+      .def("backward",
+           [](Mlp mlp, Batch batch, const Addresses& parameters, In input, In values, Out deltas,
+              const Addresses& gradients, Out input_gradient, int64_t first_input) {
+             return Call{[=, parameters = pointers(parameters), gradients = pointers(gradients)] {
+               mlp.backward(batch, parameters, input, values, deltas, gradients, input_gradient, first_input);
+             }};
+           })
       .def(
-          "forward",
-          [](const Mlp& mlp, Batch batch, const Addresses& parameters, In input, Out values) {
-            mlp.forward(batch, pointers(parameters), input, values);
-          },
-          WithoutGil())
-      .def(
-          "backward",
-          [](const Mlp& mlp, Batch batch, const Addresses& parameters, In input, In values, Out deltas,
-             const Addresses& gradients, Out input_gradient, int64_t first_input) {
-            mlp.backward(batch, pointers(parameters), input, values, deltas, pointers(gradients), input_gradient,
-                         first_input);
+          "infer",
+          [](const Mlp& mlp, int64_t samples, const Addresses& parameters, In input, Out output) {
+            mlp.infer(samples, pointers(parameters), input, output);
           },
           WithoutGil())
       .def("forward_tensors", &forward_tensors, WithoutGil())
@@ -87,22 +70,22 @@ void bind_heads(nb::module_& module) {
   nb::class_<Squash>(module, "Squash")
       .def("__init__", [](Squash* self, int64_t dims, In centre, In half_range,
                           float edge) { new (self) Squash{dims, centre, half_range, edge}; })
-      .def("forward", by_address(&Squash::forward))
-      .def("backward", by_address(&Squash::backward));
+      .def("forward", recorded(&Squash::forward))
+      .def("backward", recorded(&Squash::backward));
   nb::class_<Gaussian>(module, "Gaussian")
       .def("__init__", [](Gaussian* self, Squash squash, In free_scale, bool softplus, float shift, float offset,
                           float floor) { new (self) Gaussian{squash, free_scale, softplus, shift, offset, floor}; })
-      .def("sample", by_address(&Gaussian::sample))
-      .def("sample_backward", by_address(&Gaussian::sample_backward))
-      .def("score", by_address(&Gaussian::score))
-      .def("score_backward", by_address(&Gaussian::score_backward));
+      .def("sample", recorded(&Gaussian::sample))
+      .def("sample_backward", recorded(&Gaussian::sample_backward))
+      .def("score", recorded(&Gaussian::score))
+      .def("score_backward", recorded(&Gaussian::score_backward));
   nb::class_<Choice>(module, "Choice")
       .def("__init__", [](Choice* self, int64_t count) { new (self) Choice{count}; })
-      .def("best", by_address(&Choice::best))
-      .def("pick", by_address(&Choice::pick))
-      .def("pick_backward", by_address(&Choice::pick_backward))
-      .def("score", by_address(&Choice::score))
-      .def("score_backward", by_address(&Choice::score_backward));
+      .def("best", recorded(&Choice::best))
+      .def("pick", recorded(&Choice::pick))
+      .def("pick_backward", recorded(&Choice::pick_backward))
+      .def("score", recorded(&Choice::score))
+      .def("score_backward", recorded(&Choice::score_backward));
 }
 
 void bind_optimizers(nb::module_& module) {

@@ -1,7 +1,7 @@
-// The loss heads. Each takes microseconds, so they keep the GIL.
+// The loss heads.
 #include "losses/losses.h"
 
-#include "bindings/pointers.h"
+#include "bindings/calls.h"
 
 namespace torchrl {
 
@@ -10,14 +10,14 @@ void bind_losses(nb::module_& module) {
       .value("l1", Distance::l1)
       .value("l2", Distance::l2)
       .value("smooth_l1", Distance::smooth_l1);
-  module.def("normalise_weights", by_address(&normalise_weights));
-  module.def("td_target", by_address(&td_target));
-  module.def("regression", by_address(&regression));
-  module.def("maximise_value", by_address(&maximise_value));
-  module.def("temperature_loss", by_address(&temperature_loss));
-  module.def("clipped_surrogate", by_address(&clipped_surrogate));
-  module.def("entropy_bonus", by_address(&entropy_bonus));
-  module.def("smooth_action", by_address(&smooth_action));
+  module.def("normalise_weights", recorded(&normalise_weights));
+  module.def("td_target", recorded(&td_target));
+  module.def("regression", recorded(&regression));
+  module.def("maximise_value", recorded(&maximise_value));
+  module.def("temperature_loss", recorded(&temperature_loss));
+  module.def("clipped_surrogate", recorded(&clipped_surrogate));
+  module.def("entropy_bonus", recorded(&entropy_bonus));
+  module.def("smooth_action", recorded(&smooth_action));
 }
 
 }  // namespace torchrl

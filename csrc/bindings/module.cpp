@@ -12,6 +12,7 @@ NB_MODULE(_native, module) {
   torchrl::bind_tensor_ops(module);
   torchrl::bind_stepping(module);
   torchrl::bind_envs(module);
+  torchrl::bind_program(module);
   torchrl::bind_dense(module);
   torchrl::bind_losses(module);
   torchrl::bind_checker(module);

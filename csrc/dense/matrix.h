@@ -6,6 +6,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 namespace torchrl {
 
@@ -16,6 +17,13 @@ struct Batch {
   // Whole 16-float cache lines, and an odd number of them, so that the rows do not compete for one cache set.
   explicit Batch(int64_t size) : size(size), stride(((size + 15) / 16 | 1) * 16) {}
 };
+
+// A buffer for each thread, which starts on a cache line.
+inline float* workspace(int64_t size) {
+  thread_local std::vector<float> memory;
+  if (memory.size() < std::size_t(size + 16)) memory.resize(size + 16);
+  return memory.data() + (-reinterpret_cast<uintptr_t>(memory.data()) % 64) / sizeof(float);
+}
 
 // From torch's [samples, width] to `width` rows, with zeros in the padding.
 template <class T>

@@ -79,6 +79,18 @@ void Mlp::forward(Batch batch, const Parameters& parameters, const float* input,
              [&](Block block) { TORCHRL_DISPATCH(forward_block(*this, batch, parameters, input, values, block)); });
 }
 
+void Mlp::infer(int64_t samples, const Parameters& parameters, const float* input, float* output) const {
+  require_layers(*this, parameters);
+  const int64_t in = layers.front().in, out = layers.back().out;
+  each_block(*this, Batch(samples), [&](Block block) {
+    const Batch batch(block.columns);
+    float *const x = workspace((in + rows) * batch.stride), *const values = x + in * batch.stride;
+    to_rows(batch, input + block.first * in, in, x);
+    TORCHRL_DISPATCH(forward_block(*this, batch, parameters, x, values, {block.member, 0, block.columns}));
+    from_rows(batch, values + block.member * out * batch.stride, out, output + (block.member * samples + block.first) * out);
+  });
+}
+
 void Mlp::backward(Batch batch, const Parameters& parameters, const float* input, const float* values, float* deltas,
                    const Parameters& gradients, float* input_gradient, int64_t first_input) const {
   require_layers(*this, parameters);

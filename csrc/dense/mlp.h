@@ -25,6 +25,9 @@ struct Mlp {
   // `input` is shared by all members. `values` has `rows` rows, and starts with the output.
   void forward(Batch batch, const Parameters& parameters, const float* input, float* values) const;
 
+  // `forward` in torch's layout, from [samples, in] to [members, samples, out]. It keeps nothing for `backward`.
+  void infer(int64_t samples, const Parameters& parameters, const float* input, float* output) const;
+
   // `deltas` is laid out like `values`, and starts with the gradient of the output, which is overwritten.
   // `gradients` may be empty. `input_gradient` gets the input's rows from `first_input` on, for each member.
   void backward(Batch batch, const Parameters& parameters, const float* input, const float* values, float* deltas,

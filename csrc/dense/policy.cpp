@@ -9,13 +9,6 @@ namespace {
 
 constexpr int64_t kEnvsPerPass = 64;
 
-// A buffer for each thread, which starts on a cache line.
-float* workspace(int64_t size) {
-  thread_local std::vector<float> memory;
-  if (memory.size() < size_t(size + 16)) memory.resize(size + 16);
-  return memory.data() + (-reinterpret_cast<uintptr_t>(memory.data()) % 64) / sizeof(float);
-}
-
 }  // namespace
 
 void Policy::step(Envs envs, Tick tick) {

@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 import torchrl
 from torchrl import algorithms
-from torchrl.trainers import Run
+from torchrl.trainers import Learner, Run
 
 pytestmark = pytest.mark.lanes
 
@@ -93,3 +93,31 @@ def test_a_nan_loss_stops_the_rounds():
     with pytest.raises(FloatingPointError, match="loss_"):
         next(rounds)
     assert run.frames < 110 and all(torch.isfinite(p).all() for p in run.policy.parameters())
+
+
+@pytest.mark.parametrize("env", ["native/Pendulum-v1", "CartPole-v1"])
+def test_fused_epochs_equal_the_ordinary_loop(env, monkeypatch):
+    def trained():
+        settings = [f"env={env}", "frames=300", "num_envs=3", "steps_per_batch=25", "batch_size=16", "epochs=3"]
+        run = algorithms.build(algorithms.configure("ppo", [*settings, "hidden=[8]"]))
+        metrics = [{key: value for key, value in row.items() if key != "train_seconds"} for row in run]
+        return metrics, run.learners[0].loss.state_dict(), torch.get_rng_state()
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Learner, "update", lambda *_: pytest.fail("an update was made the ordinary way"))
+        fused = trained()
+    monkeypatch.setattr("torchrl.trainers._fused.epochs._UPDATES_WORTH_BINDING", 10**9)
+    assert_close(fused, trained(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"), [("ppo", ["steps_per_batch=16", "batch_size=16"]), ("sac", ["random_frames=20"])]
+)
+def test_autograd_notices_the_updates(name, settings):
+    run = algorithms.build(algorithms.configure(name, ["env=native/Pendulum-v1", "report_every=100", *settings]))
+    rounds = iter(run)
+    next(rounds)
+    stale = next(run.policy.parameters()).square().sum()
+    next(rounds)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        stale.backward()

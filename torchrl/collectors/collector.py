@@ -253,9 +253,9 @@ class Collector(BaseCollector):
         if self.track_traj_ids:
             raise Unsupported("the collector numbers trajectories: pass track_traj_ids=False")
 
-    def _bound(self) -> tuple[TensorDictBase, Callable[[], bool], bool, Guard]:
+    def _bound(self) -> tuple[TensorDictBase, Callable[[], bool], Guard]:
         """For a caller that shows no batch to the user: one batch, a function that fills it again or returns False at
-        the end, whether that function runs no Python env, and the guard that it relies on.
+        the end, and the guard that it relies on.
         """
         with self._exploring:
             lane = native_rollout(self._lane, self.env, self._acting, lambda: self._acting)
@@ -274,7 +274,7 @@ class Collector(BaseCollector):
             self._frames += self.frames_per_batch
             return True
 
-        return batch, collect, lane.is_native, self._lane.guard
+        return batch, collect, self._lane.guard
 
     def _numbered(self, batch: TensorDictBase) -> torch.Tensor:
         self._ids_are_used = True

@@ -80,6 +80,11 @@ class EnvBase(SpecsOwner):
         """This env in the form that steps in place."""
         raise Unsupported(f"{type(self).__name__} has its own _step")
 
+    def _runs_user_code(self) -> bool:
+        """Whether stepping this env's pipeline may run code that could change what a lane relies on."""
+        inner = [env for env in self.modules() if isinstance(env, EnvBase) and env is not self]
+        return not inner or any(env._runs_user_code() for env in inner)
+
     def _explain(self) -> Explanation:
         return explain_stepping(self, None, type(self).__name__)
 

@@ -130,6 +130,9 @@ class NativeEnv(EnvBase):
         action, outputs = torch.zeros(shape, dtype=simulator.action_dtype), simulator.new_outputs()
         return Pipeline(self.batch_size, {"action": action}, {**outputs}, [simulator.stage(action, outputs)])
 
+    def _runs_user_code(self) -> bool:
+        return False
+
     def extra_repr(self) -> str:
         return f"{self.env_name}, {super().extra_repr()}"
 

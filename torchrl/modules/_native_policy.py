@@ -128,7 +128,9 @@ def _bound_head(
 
 
 def _normal(*shape: int) -> Callable[[int], Tensor]:
-    return lambda steps: noise.normal((steps, *shape))
+    """Short draws reuse their memory: off-policy training makes one for every frame."""
+    single = torch.zeros((1, *shape), dtype=torch.float32)
+    return lambda steps: noise.fill_normal(single) if steps == 1 else noise.normal((steps, *shape))
 
 
 def _uniform(*shape: int) -> Callable[[int], Tensor]:

@@ -41,7 +41,7 @@ class TargetNetUpdater:
         raise NotImplementedError
 
     def _bound(self) -> tuple[Callable[[], None], Guard | None]:
-        """`step`, for a caller that checks the guard itself."""
+        """`step`, for a caller that checks and marks the guard itself."""
         Guard().stock(self, HardUpdate)
         return self.step, None
 
@@ -80,7 +80,7 @@ class SoftUpdate(TargetNetUpdater):
     def _bound(self) -> tuple[Callable[[], None], Guard | None]:
         Guard().stock(self, SoftUpdate)
         polyak = self._lane.get(self._plan)
-        return (self.step, None) if polyak is None else (lambda: polyak.step(1 - self.eps), self._lane.guard)
+        return (self.step, None) if polyak is None else (lambda: polyak.step(1 - self.eps, False), self._lane.guard)
 
     def step(self) -> None:
         if (polyak := self._lane.get(self._plan)) is not None:

@@ -75,7 +75,10 @@ def mlp(x: Tensor, layers: Layers, activations: Sequence[str]) -> Tensor:
         return mlp_reference(x, layers, activations)
     if torch.is_grad_enabled():
         return _Mlp.apply(architecture, addresses, x, *layers)
-    return _forward(architecture, addresses, x)[0]
+    output = _new_output(architecture, x)
+    ext.use_torch_threads()
+    architecture.native.infer(x.numel() // x.shape[-1], *addresses, output.data_ptr())
+    return output
 
 
 def mlp_reference(x: Tensor, layers: Layers, activations: Sequence[str]) -> Tensor:
@@ -87,20 +90,19 @@ def mlp_reference(x: Tensor, layers: Layers, activations: Sequence[str]) -> Tens
     return x.reshape(*members, *leading, x.shape[-1])
 
 
-def _forward(architecture: Architecture, addresses: tuple[list[int], int], x: Tensor) -> tuple[Tensor, Tensor]:
-    widths, native, members = architecture.widths, architecture.native, architecture.members
-    batch = ext.native.Batch(x.numel() // widths[0])
-    workspace = x.new_empty((widths[0] + native.rows) * batch.stride)
-    output = x.new_empty((*x.shape[:-1], widths[-1]) if members is None else (members, *x.shape[:-1], widths[-1]))
-    ext.use_torch_threads()
-    native.forward_tensors(batch, *addresses, workspace.data_ptr(), output.data_ptr())
-    return output, workspace
+def _new_output(architecture: Architecture, x: Tensor) -> Tensor:
+    members = () if architecture.members is None else (architecture.members,)
+    return x.new_empty((*members, *x.shape[:-1], architecture.widths[-1]))
 
 
 class _Mlp(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, architecture: Architecture, addresses: Any, x: Tensor, *layers: Tensor | None) -> Tensor:
-        output, workspace = _forward(architecture, addresses, x)
+        inputs, native = architecture.widths[0], architecture.native
+        batch, output = ext.native.Batch(x.numel() // inputs), _new_output(architecture, x)
+        workspace = x.new_empty((inputs + native.rows) * batch.stride)
+        ext.use_torch_threads()
+        native.forward_tensors(batch, *addresses, workspace.data_ptr(), output.data_ptr())
         ctx.architecture, ctx.output_shape, ctx.input_shape = architecture, output.shape, x.shape
         ctx.save_for_backward(workspace, x, *layers)
         return output

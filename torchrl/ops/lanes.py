@@ -98,6 +98,10 @@ class Guard:
         """Relies on `read()` giving an equal value each time."""
         self._probes.append(read)
 
+    def mark_written(self) -> None:
+        """Tells autograd that the tensors change. One call covers all writes until user code next runs."""
+        _extension.mark_written(self._tensors)
+
     def _values(self) -> tuple[Any, ...]:
         return (
             _extension.native.fingerprint(self._tensors, True),

@@ -16,9 +16,9 @@ def normal(shape: Sequence[int], dtype: torch.dtype = torch.float32, device: tor
     return torch.randn(shape, dtype=dtype, device=device)
 
 
-def fill_normal(out: Tensor) -> None:
+def fill_normal(out: Tensor) -> Tensor:
     """What `normal` would give, in place."""
-    out.normal_()
+    return out.normal_()
 
 
 def uniform(shape: Sequence[int], dtype: torch.dtype = torch.float32, device: torch.device | None = None) -> Tensor:

@@ -30,10 +30,11 @@ class Adam:
         ]
         self._native = ext.native.Adam([_addresses(slot) for slot in slots])
 
-    def step(self, groups: Sequence[tuple[Any, ...]], max_norm: float | None) -> None:
-        """Each group is (lr, betas, eps, weight_decay, whether the decay is decoupled)."""
+    def step(self, groups: Sequence[tuple[Any, ...]], max_norm: float | None, marks: bool = True) -> None:
+        """Each group is (lr, betas, eps, weight_decay, whether the decay is decoupled). See `Guard.mark_written`."""
         self._native.step(groups, max_norm or 0.0)
-        ext.mark_written(self._written)
+        if marks:
+            ext.mark_written(self._written)
 
 
 def _addresses(slot: AdamSlot) -> tuple[int, ...]:
@@ -52,7 +53,8 @@ class Polyak:
         ]
         self._native = ext.native.Polyak(pairs)
 
-    def step(self, tau: float) -> None:
+    def step(self, tau: float, marks: bool = True) -> None:
         ext.use_torch_threads()
         self._native.step(tau)
-        ext.mark_written(self._targets)
+        if marks:
+            ext.mark_written(self._targets)

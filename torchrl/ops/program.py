@@ -8,11 +8,10 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -54,12 +53,13 @@ class Program:
 
     def __init__(self, size: int) -> None:
         self.size, self._batch = size, ext.native.Batch(size)
-        self._sections: list[tuple[str | None, list[Callable[[], Any]]]] = [(None, [])]
+        self._sections: list[tuple[str | None, list[Any]]] = [(None, [])]
+        self._draws: list[Tensor] = []
         self._keeps_alive: list[Any] = []
         self._dtypes: list[torch.dtype] = []
         self._shapes: list[torch.Size] = []
         self._copies: list[tuple[int, int, int, int]] = []
-        self._loader: Any = None
+        self._programs: dict[tuple[str, ...], Any] = {}  # for each set of terms that are due
         self._workspaces: dict[tuple[int, Architecture], tuple[Tensor, Tensor]] = {}
         self._names: list[str] = []
         self._figures = torch.zeros(_MAX_FIGURES, dtype=torch.float64).numpy()
@@ -82,7 +82,7 @@ class Program:
         """The calls from here on are made only when `term` is due."""
         self._sections.append((term, []))
 
-    def bound(self, tensors: list[Tensor]) -> Callable[[Collection[str]], dict[str, float]] | None:
+    def bound(self, tensors: list[Tensor]) -> Callable[[tuple[str, ...]], dict[str, float]] | None:
         """A function from the terms that are due to the figures that the loss heads write, which reads `tensors`.
 
         None if one is not plain CPU data as its source declared it, or needs a gradient.
@@ -93,16 +93,16 @@ class Program:
             addresses = ext.addresses(tensors, self._dtypes, self._shapes)
         if addresses is None or any(map(_requires_grad, tensors)):
             return None
-        self._loader = self._loader or ext.native.Loader(self._copies)
         ext.use_torch_threads()
         return functools.partial(self._run, addresses, tensors)
 
-    def _run(self, addresses: list[int], keeps_alive: Any, due: Collection[str]) -> dict[str, float]:
-        self._loader.load(self._batch, addresses)
-        for term, calls in self._sections:
-            if term is None or term in due:
-                for call in calls:
-                    call()
+    def _run(self, addresses: list[int], keeps_alive: Any, due: tuple[str, ...]) -> dict[str, float]:
+        if due not in self._programs:
+            calls = [call for term, calls in self._sections if term is None or term in due for call in calls]
+            self._programs[due] = ext.native.Program(self._batch, self._copies, calls)
+        for drawn in self._draws:
+            noise.fill_normal(drawn)
+        self._programs[due].run(addresses)
         return dict(zip(self._names, self._figures.tolist(), strict=False))
 
     def _at(self, rows: Tensor | None, count: int = 1) -> int:
@@ -120,23 +120,25 @@ class Program:
         return self._figures[len(self._names) - len(names) :].ctypes.data
 
     def _call(self, kernel: Callable[..., Any], *arguments: Any) -> None:
-        self._sections[-1][1].append(functools.partial(kernel, self._batch, *arguments))
+        self._sections[-1][1].append(kernel(self._batch, *arguments))
 
     def clear(self, *tensors: Tensor | None) -> None:
-        self._sections[-1][1].extend(functools.partial(t.numpy().fill, 0) for t in tensors if t is not None)
+        for tensor in (tensor for tensor in tensors if tensor is not None):
+            self._sections[-1][1].append(ext.native.clear(self._values(tensor, tensor.numel()), tensor.numel()))
 
     def copy(self, rows: Tensor) -> Tensor:
         """What `rows` hold at this point of a run."""
         kept = self.rows(len(rows))
-        self._sections[-1][1].append(functools.partial(np.copyto, kept.numpy(), rows.numpy()))
+        self._sections[-1][1].append(
+            ext.native.copy(self._at(rows, len(rows)), rows.numel(), self._at(kept, len(rows)))
+        )
         return kept
 
     def normal(self, dims: int) -> Tensor:
-        """Rows of fresh standard normal noise, drawn as `[size, dims]`."""
+        """Rows of fresh standard normal noise, drawn as `[size, dims]` at the start of each run."""
         rows, drawn = self.rows(dims), torch.zeros((self.size, dims), dtype=torch.float32)
-        loader = ext.native.Loader([(0, 0, dims, self._at(rows, dims))])
-        self._sections[-1][1].append(lambda: noise.fill_normal(drawn))
-        self._call(loader.load, [self._values(drawn, self.size * dims)])
+        self._draws.append(drawn)
+        self._call(ext.native.to_rows, self._values(drawn, self.size * dims), dims, self._at(rows, dims))
         return rows
 
     # Networks
@@ -282,7 +284,7 @@ class Program:
     def weights(self, given: Tensor | None, mean: bool) -> Tensor:
         weight = self.rows() if given is None else given
         if given is None:
-            ext.native.normalise_weights(self._batch, self._at(weight), False, mean)
+            ext.native.normalise_weights(self._batch, self._at(weight), False, mean).make()
         else:
             self._call(ext.native.normalise_weights, self._at(weight), True, mean)
         return weight

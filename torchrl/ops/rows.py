@@ -117,30 +117,36 @@ class RowTable:
                 column[start : start + count * step : step] = value
 
     def bound_writer(self, values: Sequence[Tensor], count: int) -> Callable[[int], None]:
-        """`write(start, values, [count])` as a function of `start`, for use while no tensor's memory moves."""
+        """`write(start, values, [count])` as a function of `start`, for use until user code next runs."""
         arrays = self._addresses(values, (count,))
         if arrays is None:
             raise Unsupported("the batch does not fit the storage as it is")
         write = functools.partial(ext.native.write_rows, *self._for_kernel(), self._rows)
 
+        ext.mark_written(self._columns)
+
         def bound(start: int, keeps_alive: Any = values) -> None:
             write(start, 1, count, arrays)
-            ext.mark_written(self._columns)
 
         return bound
 
-    def bound_reader(self, count: int) -> tuple[Tensor, list[Tensor], Callable[[int], None]]:
-        """An index to fill, rows, and a function of the limit that gathers into them while no column's memory moves."""
+    def bound_reader(self, index: Tensor, count: int) -> tuple[list[Tensor], Callable[[int, int], None]]:
+        """Rows, and a function of `start` and `limit` that fills them as `gather(index[start:][:count], limit)` would.
+
+        For use until user code next runs.
+        """
         if not self._is_plain:
-            raise Unsupported("the storage is not plain CPU memory")
-        index, rows = torch.zeros(count, dtype=torch.int64), self.gather(torch.zeros(count, dtype=torch.int64))
+            raise Unsupported("the rows are not plain CPU memory")
+        rows, last = self.gather(torch.zeros(count, dtype=torch.int64)), len(index) - count
         gather = functools.partial(ext.native.gather_rows, *self._for_kernel())
-        places = index.data_ptr(), count, ext.native.starts(rows)
+        first, places = ext.address(index, torch.int64, len(index)), ext.native.starts(rows)
 
-        def bound(limit: int, keeps_alive: Any = (self, index, rows)) -> None:
-            gather(min(limit, self._rows), *places)
+        def bound(start: int, limit: int, keeps_alive: Any = (index, rows)) -> None:
+            if not (0 <= start <= last and limit <= self._rows):
+                raise IndexError(f"Cannot read {count} indices from {start} on, below {limit}.")
+            gather(limit, first + 8 * start, count, places)
 
-        return index, rows, bound
+        return rows, bound
 
     def fits(self, values: Sequence[Tensor], shape: Sequence[int]) -> bool:
         """Whether `values` are one tensor for each column, of its dtype and of `shape` followed by its row shape."""

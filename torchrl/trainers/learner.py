@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from torchrl._checks import suggestion, whole_number
 from torchrl.objectives import LossModule, TargetNetUpdater
 from torchrl.ops.lanes import Explanation, Guard, Lane, Unsupported, explain
-from torchrl.trainers._fused import FusedUpdate
+from torchrl.trainers._fused.update import FusedUpdate
 
 
 @dataclass(frozen=True)
@@ -90,11 +90,10 @@ class Learner:
     def update(self, batch: TensorDictBase) -> dict[str, float]:
         """Returns the terms that were minimised, and the loss's figures. A term that is not finite raises instead."""
         number = self.updates + 1
-        due = [step for step in self.steps if number % step.every == 0]
         fused = self._lane.get(self._fuse, key=self.loss)
-        metrics = None if fused is None else fused(batch, due)
+        metrics = None if fused is None else fused(batch, number)
         if metrics is None:
-            metrics = self._general_update(batch, due, number)
+            metrics = self._general_update(batch, number)
         for updater in self.target_updaters if number % self.target_every == 0 else ():
             updater.step()
         self.updates = number
@@ -111,7 +110,7 @@ class Learner:
 
         def bound(batch: TensorDictBase) -> dict[str, float]:
             number = self.updates + 1
-            metrics = update([step for step in self.steps if number % step.every == 0])
+            metrics = update(number)
             if metrics is None:
                 return self.update(batch.clone())
             for step, _ in updaters if number % self.target_every == 0 else ():
@@ -119,7 +118,10 @@ class Learner:
             self.updates = number
             return metrics
 
-        return bound, [self._lane.guard, *(guard for _, guard in updaters if guard is not None)]
+        guards = [self._lane.guard, *(guard for _, guard in updaters if guard is not None)]
+        for guard in guards:
+            guard.mark_written()
+        return bound, guards
 
     def _fuse(self, guard: Guard) -> FusedUpdate:
         steps = list(self.steps)
@@ -134,7 +136,8 @@ class Learner:
         loss = explain(self.loss) if isinstance(self.loss, LossModule) else Explanation("", "general")
         return Explanation("Learner", loss.lane, (f"no fused update: {obstacle}", *loss.obstacles))
 
-    def _general_update(self, batch: TensorDictBase, due: list[OptimizerStep], number: int) -> dict[str, float]:
+    def _general_update(self, batch: TensorDictBase, number: int) -> dict[str, float]:
+        due = [step for step in self.steps if number % step.every == 0]
         with torch.enable_grad():
             output = dict(self.loss(batch).items())
             terms = [step.terms_among(output) for step in due]

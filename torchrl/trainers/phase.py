@@ -9,6 +9,7 @@ from typing import Any
 from tensordict import TensorDictBase
 
 from torchrl._checks import whole_number
+from torchrl.trainers._fused.epochs import fused_epochs
 from torchrl.trainers.learner import Learner
 from torchrl.trainers.sources import Source
 
@@ -25,6 +26,10 @@ class Means:
         for name, value in figures.items():
             sums[name] += value if type(value) is float else _as_number(name, value)
             counts[name] += 1
+
+    def extend(self, name: str, values: list[float]) -> None:
+        self._sums[name] += sum(values)
+        self._counts[name] += len(values)
 
     def result(self) -> dict[str, float]:
         return {name: total / self._counts[name] for name, total in self._sums.items()}
@@ -79,10 +84,11 @@ class Phase:
         if frames <= self._trained_until or self._rounds % self.every:
             return {}
         new_frames, self._trained_until = frames - self._trained_until, frames
-        results = []
-        for minibatch in source.minibatches(new_frames):
-            results.append(update(minibatch))
-            source.feedback(minibatch)
+        if (results := fused_epochs(source, self.learner)) is None:
+            results = []
+            for minibatch in source.minibatches(new_frames):
+                results.append(update(minibatch))
+                source.feedback(minibatch)
         if len(results) == 1:  # the usual off-policy round, which runs for every frame
             return results[0]
         means = Means()

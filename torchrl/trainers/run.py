@@ -184,5 +184,4 @@ def _add_episodes(batch: TensorDictBase, means: Means) -> None:
         return
     for name, key in (("episode_return", "episode_reward"), ("episode_length", "step_count")):
         if key in after and after[key].shape == done.shape:
-            for value in after[key][done].tolist():
-                means.add({name: value})
+            means.extend(name, after[key].masked_select(done).tolist())

@@ -10,7 +10,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 import torch
-from gymnasium import spaces
+from gymnasium import spaces, wrappers
 from tensordict import TensorDictBase
 
 from torchrl._checks import refuse, whole_number
@@ -25,6 +25,7 @@ from torchrl.ops.lanes import Guard
 __all__ = ["GymEnv", "GymWrapper", "gym_backend", "set_gym_backend"]
 
 _FLAGS = ("done", "terminated", "truncated")
+_WRAPPERS_OF_MAKE = (wrappers.TimeLimit, wrappers.OrderEnforcing, wrappers.PassiveEnvChecker)
 _RESERVED = {*_FLAGS, "reward", "action", "next", "_reset"}
 
 
@@ -154,6 +155,12 @@ class GymWrapper(EnvBase):
             terminated[0] = truncated[0] = done[0] = False
 
         return Pipeline(self.batch_size, inputs, outputs, [stepping.callback(step, reset)])
+
+    def _runs_user_code(self) -> bool:
+        env = self._env
+        while type(env) in _WRAPPERS_OF_MAKE and not vars(env).keys() & {"step", "reset"}:
+            env = env.env  # type: ignore[attr-defined]
+        return not type(env).__module__.startswith("gymnasium.envs.") or any(map(callable, vars(env).values()))
 
     def _close(self) -> None:
         self._env.close()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,7 +61,7 @@ class Programs:
             return str(refusal)
         return _Recorded(program, [self._keys.index(key) for key in fields.sources], priority, fields.reported)
 
-    def bound(self, batch: TensorDictBase) -> Callable[[Collection[str]], Figures] | None:
+    def bound(self, batch: TensorDictBase) -> Callable[[tuple[str, ...]], Figures] | None:
         """A function that works out the given terms and their gradients, from what `batch`'s tensors then hold.
 
         None if the batch needs the general lane.

@@ -90,7 +90,7 @@ class _FusedTerms:
             return None
         self._fused.before_update()
         randomness = torch.default_generator.get_state()
-        figures = run(self._terms)
+        figures = run(tuple(self._terms))
         if not math.isfinite(sum(figures.values())):
             torch.default_generator.set_state(randomness)
             return None

@@ -1,5 +1,1 @@
-"""Fused updates: a stock loss over MLPs, its gradients and Adam, as a short list of native calls."""
-
-from torchrl.trainers._fused.update import FusedUpdate
-
-__all__ = ["FusedUpdate"]
+"""The fast lanes of training: fused updates, and whole rounds of them."""

@@ -59,5 +59,5 @@ class FusedAdam:
         self._adam = Adam(slots)
         optimizer._opt_called = True  # or a scheduler would warn that it steps before the optimiser
 
-    def step(self, max_grad_norm: float | None) -> None:
-        self._adam.step(list(map(_settings, self._optimizer.param_groups)), max_grad_norm)
+    def step(self, max_grad_norm: float | None, marks: bool) -> None:
+        self._adam.step(list(map(_settings, self._optimizer.param_groups)), max_grad_norm, marks)

@@ -6,9 +6,10 @@ the same native calls and the same random draws in the same order, on memory tha
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
+import torch
 from tensordict import TensorDictBase
 
 from torchrl.collectors import Collector
@@ -53,7 +54,8 @@ class BoundReplay(Source):
         schema, table = storage._schema, storage._table
         self._new_rows = replay._rows(batch).exclude("index", "priority_weight")  # as `extend` does
         self._write = table.bound_writer(schema.flatten(self._new_rows), self._size)
-        self._index, leaves, self._gather = table.bound_reader(self._buffer.batch_size)
+        self._index = torch.zeros(self._buffer.batch_size or 0, dtype=torch.int64)
+        leaves, self._gather = table.bound_reader(self._index, len(self._index))
         self.minibatch = schema.build(leaves, self._index.shape, storage.device)
 
     def add(self, batch: TensorDictBase) -> None:
@@ -70,23 +72,26 @@ class BoundReplay(Source):
         for _ in range(self._replay._take_owed(frames)):
             with self._buffer._lock:
                 self._index.random_(0, self._storage._filled_rows, generator=self._buffer._sampler._rng)
-                self._gather(self._storage._filled_rows)
+                self._gather(0, self._storage._filled_rows)
             yield self.minibatch
 
 
 class FusedRounds:
-    """Valid until user code runs. The only such code inside a round is a wrapped simulator, so `holds` follows that."""
+    """Valid until user code runs. Inside a round only a user's own simulator is such code: see `holds`."""
 
     def __init__(self, collector: Collector, phase: Phase) -> None:
-        self.batch, self.collect, is_native, collector_guard = collector._bound()
+        self.batch, self.collect, collector_guard = collector._bound()
         self._phase, self._source = phase, BoundReplay(phase.source, self.batch)  # type: ignore[arg-type]
         self._update, learner_guards = phase.learner._bound(self._source.minibatch)
-        self._guards: list[Callable[[], bool]] = (
-            [] if is_native else [g.holds for g in (collector_guard, *learner_guards)]
-        )
+        self._guards = [collector_guard, *learner_guards] if collector.env._runs_user_code() else []
 
     def holds(self) -> bool:
-        return all([holds() for holds in self._guards])  # noqa: C419
+        """Whether the simulator has left all as it was, after `collect`."""
+        for guard in self._guards:
+            guard.mark_written()
+            if not guard.holds():
+                return False
+        return True
 
     def train(self, frames: int) -> dict[str, float]:
         return self._phase._round(self._source, self._update, self.batch, frames)

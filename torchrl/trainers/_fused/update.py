@@ -39,10 +39,10 @@ class FusedUpdate:
             raise Unsupported(f"{type(loss).__name__} has no fused form")
         guard.stock(loss, kind)
         self._loss = _FUSED[kind](loss, guard)
-        self._programs, self._logged = Programs(self._loss, guard), loss.logged_keys
-        self._steps = {id(step): self._fused_step(step, guard) for step in steps}
+        self._programs, self._logged = Programs(self._loss, guard), tuple(loss.logged_keys or ())
+        self._steps = [(step, *self._fused_step(step, guard)) for step in steps]
 
-    def _fused_step(self, step: OptimizerStep, guard: Guard) -> tuple[FusedAdam, list[str]]:
+    def _fused_step(self, step: OptimizerStep, guard: Guard) -> tuple[FusedAdam, tuple[str, ...]]:
         check_optimizer(step.optimizer, guard)
         known = sorted(term for terms, _ in self._loss.reach for term in terms)
         terms = known if step.terms is None else list(step.terms)
@@ -58,36 +58,39 @@ class FusedUpdate:
                 gradients |= own
         if not gradients:
             raise Unsupported("an optimiser holds none of the parameters that its terms depend on")
-        return FusedAdam(step.optimizer, gradients, guard), terms
+        return FusedAdam(step.optimizer, gradients, guard), tuple(terms)
 
     @property
     def obstacle(self) -> str | None:
         """What kept the latest batch from this lane."""
         return self._programs.obstacle
 
-    def bound(self, batch: TensorDictBase) -> Callable[[Sequence[OptimizerStep]], Figures | None] | None:
-        """A function that makes the due steps on what `batch`'s tensors then hold. None if it needs the general lane.
+    def bound(self, batch: TensorDictBase, marks: bool = False) -> Callable[[int], Figures | None] | None:
+        """A function of an update's number, which makes it on what `batch`'s tensors then hold.
 
-        The function returns the figures; or None, with nothing changed, if a term is not finite.
+        That returns the figures; or None, with nothing changed, if a term is not finite. There is no such function if
+        the batch needs the general lane.
         """
         run = self._programs.bound(batch)
-        return None if run is None else functools.partial(self._update, run)
+        return None if run is None else functools.partial(self._update, run, marks)
 
-    def _update(self, run: Callable[..., Figures], due: Sequence[OptimizerStep]) -> Figures | None:
-        steps = [self._steps[id(step)] for step in due]
-        terms = [term for _, own in steps for term in own]
+    def _update(self, run: Callable[..., Figures], marks: bool, number: int) -> Figures | None:
+        due = [entry for entry in self._steps if number % entry[0].every == 0]
+        terms: tuple[str, ...] = ()
+        for _, _, own in due:
+            terms += own
         self._loss.before_update()
         figures = run(terms)
-        if not math.isfinite(sum([figures[term] for term in terms])):
+        if not math.isfinite(sum(map(figures.__getitem__, terms))):
             return None  # the general lane then says what is wrong, in the user's own terms
-        for step, (adam, _) in zip(due, steps, strict=True):
-            adam.step(step.max_grad_norm)
-        return {name: value for name, value in figures.items() if name in terms or name in self._logged}
+        for step, adam, _ in due:
+            adam.step(step.max_grad_norm, marks)
+        return {name: figures[name] for name in terms + self._logged if name in figures}
 
-    def __call__(self, batch: TensorDictBase, due: Sequence[OptimizerStep]) -> Figures | None:
+    def __call__(self, batch: TensorDictBase, number: int) -> Figures | None:
         """One update, which also writes the priorities to `batch`. None, with nothing changed, for the general lane."""
-        update = self.bound(batch)
-        figures = None if update is None else update(due)
+        update = self.bound(batch, marks=True)
+        figures = None if update is None else update(number)
         if figures is not None:
             self._programs.write_priority(batch)
         return figures
