@@ -47,13 +47,19 @@ inline Four sums(Vec a, Vec b, Vec c, Vec d) {
   return Four{wx[0], wx[2], yz[0], yz[2]} + Four{wx[1], wx[3], yz[1], yz[3]};
 }
 
+// Picks lanes, counting through `a` and then `b`.
+template <size_t... Source>
+inline Vec shuffle(Vec a, Vec b) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, Source...);
+#else
+  return __builtin_shuffle(a, b, Ints{int32_t(Source)...});
+#endif
+}
+
 template <int From, size_t... Lane>
 inline Vec interleave(Vec a, Vec b, std::index_sequence<Lane...>) {
-#if defined(__clang__)
-  return __builtin_shufflevector(a, b, (From + Lane / 2 + Lane % 2 * kLanes)...);
-#else
-  return __builtin_shuffle(a, b, Ints{int32_t(From + Lane / 2 + Lane % 2 * kLanes)...});
-#endif
+  return shuffle<(From + Lane / 2 + Lane % 2 * kLanes)...>(a, b);
 }
 
 // Transposes kLanes x kLanes floats.

@@ -1,6 +1,7 @@
 // The passes of an MLP over a block of columns. Compiled once for each instruction set by mlp.cpp.
 #include "common/simd.h"
 #include "dense/product_kernels.h"
+#include "dense/narrow_kernels.h"
 
 // Applies `function(at)` to each vector of a block, and stores the result in `out`.
 template <class Function>
@@ -32,24 +33,6 @@ inline void activate_backward(Activation kind, const float* kept, float* delta, 
   });
 }
 
-// For one or two samples, padding to a vector would waste most of the work, so vectors run along the weights instead.
-inline void multiply_narrow(const Product& p, int64_t rows, int64_t depth, int64_t samples) {
-  thread_local std::vector<float> scratch;
-  scratch.resize(std::max<size_t>(scratch.size(), depth + rows));
-  float *const x = scratch.data(), *const y = x + depth;
-  const int64_t vectorised = depth / kLanes * kLanes;
-  for (int64_t i = 0; i < samples; ++i) {
-    for (int64_t k = 0; k < depth; ++k) x[k] = p.b[k * p.b_stride + i];
-    dots({x, p.a, depth, y, 0, false}, 1, rows, vectorised);
-    for (int64_t row = 0; row < rows; ++row) {
-      float total = y[row] + (p.bias ? p.bias[row] : 0);
-      for (int64_t k = vectorised; k < depth; ++k) total += p.a[row * depth + k] * x[k];
-      if (i == 0) store(p.c + row * p.c_stride, Vec{});
-      p.c[row * p.c_stride + i] = p.relu ? at_least(splat(total), 0.f)[0] : total;
-    }
-  }
-}
-
 inline void forward_block(const Mlp& mlp, Batch batch, const Parameters& parameters, const float* input, float* values,
                           Block block) {
   const int64_t stride = batch.stride, columns = whole_vectors(block.columns);
@@ -62,7 +45,7 @@ inline void forward_block(const Mlp& mlp, Batch batch, const Parameters& paramet
     const float *weight = parameters[2 * l] + first_row * layer.in, *bias = parameters[2 * l + 1];
     const Product product{weight, layer.in, 1, x, stride, z, stride, bias ? bias + first_row : nullptr, false,
                           layer.activation == Activation::relu, nullptr};
-    if (batch.size <= 2 && layer.in >= 2 * kLanes)
+    if (batch.size <= kNarrowSamples && layer.in >= 2 * kLanes)
       multiply_narrow(product, layer.out, layer.in, batch.size);
     else
       multiply(product, layer.out, layer.in, columns);

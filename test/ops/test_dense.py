@@ -32,12 +32,12 @@ def with_gradients(output, inputs, cotangent):
 
 
 @pytest.mark.parametrize("instructions", native.supported_instruction_sets())
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(52))
 def test_values_and_gradients_equal_a_naive_float64_version(seed, instructions):
     draw = random.Random(seed)
     widths = [draw.choice([1, 2, 3, 7, 16, 17, 33, 64, 67, 261]) for _ in range(draw.randint(2, 5))]
     activations = [draw.choice(list(ACTIVATIONS)) for _ in widths[1:]]
-    members, size = draw.choice([None, 1, 3]), [1, 2, 3, 8, 17, 33, 48, 65, 100, 113, 256, 531][seed % 12]
+    members, size = draw.choice([None, 1, 3]), [1, 2, 3, 4, 8, 17, 33, 48, 65, 100, 113, 256, 531][seed % 13]
     layers = make_layers(widths, members, bias=draw.random() < 0.8)
     x = torch.randn(widths[0], size, 2)[..., 0].T.requires_grad_()  # strided
     if members is None:
@@ -50,6 +50,8 @@ def test_values_and_gradients_equal_a_naive_float64_version(seed, instructions):
         for function in (ops.mlp, mlp_reference):
             actual = with_gradients(function(x, layers, activations), [x, *layers], cotangent)
             assert_close(actual, wanted, atol=3e-5, rtol=1e-4)
+            with torch.no_grad():
+                assert_close(function(x, layers, activations), wanted[0], atol=3e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize("instructions", native.supported_instruction_sets())
