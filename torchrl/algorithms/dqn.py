@@ -1,6 +1,6 @@
 """Deep Q-learning with optional double targets and prioritized replay, for discrete actions (Mnih et al. 2015)."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -15,6 +15,7 @@ from torchrl.trainers import Learner, Run
 
 class RecipeSettings(OffPolicySettings):
     double: bool
+    loss_function: Literal["l1", "l2", "smooth_l1"]
     target_every: Count
     final_epsilon: Fraction
     exploration_share: Annotated[Fraction, Field(gt=0)]
@@ -27,7 +28,7 @@ def build(settings: RecipeSettings) -> Run:
     greedy = EGreedyModule(
         task.action_spec, 1.0, settings.final_epsilon, max(1, round(settings.exploration_share * settings.frames))
     )
-    loss = DQNLoss(actor, loss_function="smooth_l1", double_dqn=settings.double)
+    loss = DQNLoss(actor, loss_function=settings.loss_function, double_dqn=settings.double)
     targets = HardUpdate(loss, value_network_update_interval=settings.target_every)
 
     def anneal_epsilon(batch: Any, frames: int) -> None:
