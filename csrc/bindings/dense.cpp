@@ -82,6 +82,7 @@ void bind_heads(nb::module_& module) {
   nb::class_<Choice>(module, "Choice")
       .def("__init__", [](Choice* self, int64_t count) { new (self) Choice{count}; })
       .def("best", recorded(&Choice::best))
+      .def("only", recorded(&Choice::only))
       .def("pick", recorded(&Choice::pick))
       .def("pick_backward", recorded(&Choice::pick_backward))
       .def("score", recorded(&Choice::score))

@@ -134,6 +134,18 @@ inline void choice_best(int64_t count, Batch b, const float* values, float* inde
   }
 }
 
+inline void choice_only(int64_t count, Batch b, const float* one_hot, float* index) {
+  for (int64_t i = 0; i < b.size; i += kLanes) {
+    Vec marked = {}, where = {};
+    for (int64_t k = 0; k < count; ++k) {
+      const auto is_marked = load(one_hot + k * b.stride + i) != 0.f;
+      marked += is_marked ? splat(1) : Vec{};
+      where = is_marked ? splat(k) : where;
+    }
+    store(index + i, marked == 1.f ? where : splat(-1));
+  }
+}
+
 // An index that is none of the choices gives NaN, so it cannot pass unnoticed.
 inline Vec picked_at(int64_t count, Batch b, const float* values, Vec index) {
   Vec picked = splat(NAN);

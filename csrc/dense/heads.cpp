@@ -44,6 +44,10 @@ void Choice::best(Batch batch, In values, float* index) const {
   TORCHRL_DISPATCH(choice_best(count, batch, values, index));
 }
 
+void Choice::only(Batch batch, In one_hot, float* index) const {
+  TORCHRL_DISPATCH(choice_only(count, batch, one_hot, index));
+}
+
 void Choice::pick(Batch batch, In values, In index, float* picked) const {
   TORCHRL_DISPATCH(choice_pick(count, batch, values, index, picked));
 }

@@ -44,6 +44,8 @@ struct Choice {
 
   // The first of the largest values.
   void best(Batch batch, const float* values, float* index) const;
+  // The one value that is not zero, or else -1.
+  void only(Batch batch, const float* one_hot, float* index) const;
   void pick(Batch batch, const float* values, const float* index, float* picked) const;
   void pick_backward(Batch batch, const float* index, const float* d_picked, float* d_values) const;
 

@@ -114,3 +114,10 @@ def test_an_overridden_step_is_called():
 
     assert Doubling(length=50).rollout(20)["next", "reward"].sum() == 40
     assert torchrl.explain(Doubling()).lane == torchrl.explain(Team()).lane == "general"
+
+
+def test_a_policy_may_read_what_came_of_its_last_action():
+    inputs = []
+    CountingEnv(length=50).rollout(20, lambda data: inputs.append(data) or constant(0)(data))
+    assert [data["next", "observation"].item() for data in inputs] == list(range(1, 21))
+    assert [data["next", "reward"].item() for data in inputs] == [1] * 20

@@ -2,10 +2,12 @@
 
 import copy
 import pickle
+import weakref
 
 import pytest
 import torch
 from lane_fixtures import LOSSES, Nets, general_lane
+from tensordict import TensorDict
 from torch.testing import assert_close
 
 import torchrl
@@ -19,7 +21,8 @@ def called(loss, batch):
     """The outputs, the terms that take gradients, and the batch as the loss left it."""
     torch.manual_seed(1)
     output = loss(written := batch.clone())
-    return output.to_dict(), [value for _, value in sorted(output.items()) if value.requires_grad], written.to_dict()
+    in_order = {(position, name): value for position, (name, value) in enumerate(output.items())}
+    return in_order, [value for _, value in sorted(output.items()) if value.requires_grad], written.to_dict()
 
 
 def assert_lanes_agree(results, loss):
@@ -113,3 +116,60 @@ def test_a_setting_that_changes_at_every_call_is_followed_without_rebuilding():
         with general_lane():
             assert_close(fast, called(other, batch)[0])
     assert torchrl.explain(loss).obstacles == ("no fused terms: the loss or its networks change at every call",)
+
+
+def test_a_kept_term_lets_go_of_its_batch():
+    nets = Nets()
+    batch = nets.batch("q_one_hot")
+    term, observation = nets.loss("dqn", "q_one_hot")(batch)["loss"], weakref.ref(batch["observation"])
+    term.backward()
+    del batch
+    assert observation() is None
+
+
+@pytest.mark.parametrize("row", [[0, 0, 0], [1, 0, 1]])
+def test_actions_that_are_not_one_hot(row):
+    nets = Nets()
+    loss, batch = nets.loss("dqn", "q_one_hot"), nets.batch("q_one_hot")
+    batch["action"][4] = torch.tensor(row)
+    assert_lanes_agree(lambda: called(loss, batch)[0], loss)
+
+
+def test_a_target_actor_keeps_its_own_bounds():
+    nets = Nets()
+    loss, batch = nets.loss("ddpg", "tanh", delay_actor=True), nets.batch("tanh")
+    loss(batch)
+    loss.actor_network[-1].action_high.fill_(0.1)
+    fast = called(loss, batch)[0]
+    with general_lane():
+        assert_close(fast, called(loss, batch)[0])
+
+
+def by_functional_call(loss, tensors, batch):
+    return torch.func.functional_call(loss, tensors, (batch,))
+
+
+def by_to_module(loss, tensors, batch):
+    with TensorDict({tuple(name.split(".")): tensor for name, tensor in tensors.items()}).to_module(loss):
+        return loss(batch)
+
+
+@pytest.mark.parametrize("call_with", [by_functional_call, by_to_module])
+@pytest.mark.parametrize("are_leaves", [False, True])
+@pytest.mark.parametrize(("name", "kind"), [("dqn", "q_one_hot"), ("sac", "tanh_normal")])
+def test_swapped_parameters_are_used(name, kind, are_leaves, call_with):
+    nets = Nets()
+    loss, batch = nets.loss(name, kind), nets.batch(kind)
+    own = list(loss.parameters())
+    before, doubled = called(loss, batch)[0], copy.deepcopy(loss)
+    for parameter in doubled.parameters():
+        parameter.data.mul_(2)
+    given = {name: 2 * parameter for name, parameter in loss.named_parameters()}
+    given = {name: torch.nn.Parameter(tensor) for name, tensor in given.items()} if are_leaves else given
+    output, terms, _ = called(lambda batch: call_with(loss, given, batch), batch)
+    expected, expected_terms, _ = called(doubled, batch)
+    assert_close(output, expected)
+    gradients = torch.autograd.grad(sum(terms), list(given.values()))
+    assert_close(gradients, torch.autograd.grad(sum(expected_terms), list(doubled.parameters())), atol=2e-5, rtol=1e-4)
+    assert_close(called(loss, batch)[0], before)
+    assert list(map(id, loss.parameters())) == list(map(id, own))

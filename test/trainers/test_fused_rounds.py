@@ -1,11 +1,14 @@
 """Fused rounds make the same draws and calls as ordinary ones, so the two must agree bit for bit."""
 
+import itertools
+
 import pytest
 import torch
 from torch.testing import assert_close
 
 import torchrl
 from torchrl import algorithms
+from torchrl.envs import ExplorationType, exploration_type
 from torchrl.trainers import Learner, Run
 
 pytestmark = pytest.mark.lanes
@@ -69,22 +72,6 @@ def test_other_runs_keep_ordinary_rounds(setting, reason, monkeypatch):
     assert train(run, monkeypatch)[2] >= 60
 
 
-def test_a_change_made_by_the_simulator_is_followed(monkeypatch):
-    run, steps, hooked = build("sac", "env=Pendulum-v1", "frames=100"), [], []
-    simulator = run.collector.env.base_env._env
-    step = simulator.step
-
-    def meddling_step(action):
-        steps.append(1)
-        if len(steps) == 60:
-            run.learners[0].loss.register_forward_hook(lambda *_: hooked.append(1))
-        return step(action)
-
-    simulator.step = meddling_step
-    train(run, monkeypatch)
-    assert len(hooked) == 41
-
-
 def test_a_nan_loss_stops_the_rounds():
     run = build("sac", "env=native/Pendulum-v1", "report_every=100")
     rounds = iter(run)
@@ -121,3 +108,46 @@ def test_autograd_notices_the_updates(name, settings):
     next(rounds)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         stale.backward()
+
+
+def with_simulator_that(act):
+    """A SAC run whose simulator calls `act(run, number)` at each step."""
+    run, numbers = build("sac", "env=Pendulum-v1", "frames=100"), itertools.count(1)
+    simulator = run.collector.env.base_env._env
+    step = simulator.step
+    simulator.step = lambda action: (act(run, next(numbers)), step(action))[1]
+    return run
+
+
+def test_a_simulator_runs_in_the_collectors_modes():
+    modes = set()
+    list(with_simulator_that(lambda *_: modes.add((torch.is_grad_enabled(), exploration_type()))))
+    assert modes == {(False, ExplorationType.RANDOM)}
+
+
+@pytest.mark.parametrize("part", ["hook", "phase", "transform"])
+def test_a_change_made_by_the_simulator_is_followed(part):
+    calls = []
+
+    def meddle(run, number):
+        if number == 60 and part == "hook":
+            run.learners[0].loss.register_forward_hook(lambda *_: calls.append(1))
+        if number == 60 and part == "phase":
+            run.phases.append(lambda *_: calls.append(1))
+        if number == 60 and part == "transform":
+            run.phases[0].source.buffer.append_transform(lambda batch: calls.append(1) or batch)
+
+    list(with_simulator_that(meddle))
+    assert len(calls) == 41
+
+
+@pytest.mark.parametrize("step", [10, 60])
+def test_a_run_goes_on_after_an_interrupt(step):
+    def interrupt(run, number):
+        if number == step:
+            raise KeyboardInterrupt
+
+    run = with_simulator_that(interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        list(run)
+    assert list(run)[-1]["frames"] == 100

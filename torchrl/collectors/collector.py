@@ -210,17 +210,7 @@ class Collector(BaseCollector):
             self._abandon_episodes()
         warms_up = self._frames < self.init_random_frames and self._acting is not None
         others = self._example_outputs() if warms_up else None
-        # This is `torch.no_grad()` without its five Python calls, which off-policy training would pay at every frame.
-        tracks_gradients = torch.is_grad_enabled()
-        torch._C._set_grad_enabled(False)
-        try:
-            with self._exploring:
-                batch = self._collect(None if warms_up else self._acting)
-        except BaseException:
-            self.reset()  # steps were lost, so the running episodes cannot go on
-            raise
-        finally:
-            torch._C._set_grad_enabled(tracks_gradients)
+        batch = self._collecting(self._collect, None if warms_up else self._acting)
         for key, example in () if others is None else others.items(True, True):
             batch.set(key, example.new_zeros(batch.batch_size + example.shape[self.env.ndim :]))
         self._frames += self.frames_per_batch
@@ -228,6 +218,19 @@ class Collector(BaseCollector):
             ids = wrap({"traj_ids": self._numbered(batch)}, self._batch_size, batch.device, list(self._names))
             put(batch, "collector", ids)
         return self._delivered(batch)
+
+    def _collecting(self, collect: Callable[..., Any], *arguments: Any) -> Any:
+        # This is `torch.no_grad()` without its five Python calls, which off-policy training would pay at every frame.
+        tracks_gradients = torch.is_grad_enabled()
+        torch._C._set_grad_enabled(False)
+        try:
+            with self._exploring:
+                return collect(*arguments)
+        except BaseException:
+            self.reset()  # steps were lost, so the running episodes cannot go on
+            raise
+        finally:
+            torch._C._set_grad_enabled(tracks_gradients)
 
     def _collect(self, policy: Callable | None) -> TensorDictBase:
         lane = native_rollout(self._lane, self.env, policy, lambda: policy)
@@ -266,11 +269,7 @@ class Collector(BaseCollector):
         def collect() -> bool:
             if self._is_finished():
                 return False
-            try:
-                fill()
-            except BaseException:
-                self.reset()
-                raise
+            self._collecting(fill)
             self._frames += self.frames_per_batch
             return True
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from tensordict import TensorDict, TensorDictBase
 
-from torchrl.data._layout import entries, wrap
+from torchrl.data._layout import entries, put, wrap
 from torchrl.envs._contract import completed_flags
 from torchrl.envs._steps import Steps
 from torchrl.ops.lanes import fingerprint, why_lanes_are_off
@@ -47,7 +47,8 @@ def _form(outputs: Any) -> tuple | None:
 class DirectSteps:
     """Steps `env` and records to `steps`, for one rollout."""
 
-    def __init__(self, env: EnvBase, steps: Steps) -> None:
+    def __init__(self, env: EnvBase, steps: Steps, has_policy: bool) -> None:
+        self._has_policy = has_policy
         self._env, self._steps, self._contract = env, steps, env._contract
         self._action_keys = [key for key, _, _ in self._contract.actions]
         self._declares_truncated = "truncated" in env.done_keys
@@ -66,7 +67,11 @@ class DirectSteps:
             after.update(completed_flags(self._declares_truncated, *map(after.get, _FLAGS)))
             if self._steps.append_leaves([*self._root_leaves(given), *self._next_leaves(after)]):
                 carried = {name: after[name].clone() for name in self._carried}  # the env may reuse its tensors
-                return wrap({**given, **carried}, self._batch_size, self._device)
+                following = wrap({**given, **carried}, self._batch_size, self._device)
+                if self._has_policy:  # it may have kept its input, to read what came of its action
+                    rest = {name: value.clone() for name, value in after.items() if name not in carried}
+                    put(tensordict, "next", wrap(carried | rest, self._batch_size, self._device))
+                return following
         return self._finish(tensordict, outputs, form)
 
     def _accepts(self, tensordict: TensorDictBase, given: Any) -> bool:

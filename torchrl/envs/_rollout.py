@@ -109,7 +109,8 @@ def run_steps(
     step = functools.partial(_step_unfinished, env) if stop == "all" else env.step
     step_mdp, any_done, record = env.step_mdp, env.any_done, steps.append
     may_be_direct = max_steps >= _STEPS_WORTH_A_LANE and callback is None and stop != "all"
-    direct, stepped = DirectSteps(env, steps) if may_be_direct and why_not_direct(env) is None else None, tensordict
+    direct = DirectSteps(env, steps, policy is not None) if may_be_direct and why_not_direct(env) is None else None
+    stepped = tensordict
     for left in reversed(range(max_steps)):
         if (result := act(tensordict)) is not tensordict:
             merged(tensordict, result)

@@ -8,24 +8,19 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from tensordict import TensorDict, TensorDictBase
-from tensordict.nn import TensorDictParams
+from tensordict import TensorDictBase
 from tensordict.utils import NestedKey
 from torch import Tensor, nn
 
 from torchrl.data._layout import as_keys, put, require, wrap
 from torchrl.modules._mlp_lane import MlpLane
 from torchrl.objectives._keys import raise_naming_inputs
+from torchrl.objectives._params import Params
 from torchrl.ops.lanes import Guard, Lane, Unsupported
 
 
 def _named_tensors(module: nn.Module) -> dict[str, Tensor]:
     return dict([*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)])
-
-
-def _as_params(tensors: dict[str, Tensor], batch_size: list[int]) -> TensorDictParams:
-    nested = TensorDict({tuple(name.split(".")): tensor for name, tensor in tensors.items()}, batch_size)
-    return TensorDictParams(nested, no_convert=True)
 
 
 def _members(tensor: Tensor, count: int) -> list[Tensor]:
@@ -68,9 +63,9 @@ class Network:
                     made[id(tensor)] = nn.Parameter(stacked, tensor.requires_grad) if is_trained else stacked
                 tensors[name] = made[id(tensor)]
         batch_size = [] if members is None else [members]
-        self.params = _as_params(tensors, batch_size)
+        self.params = Params.of(tensors, batch_size)
         copies = (tensor.detach().clone() for tensor in self.tensors())
-        self.target_params = _as_params(dict(zip(own, copies, strict=True)), batch_size) if has_target else None
+        self.target_params = Params.of(dict(zip(own, copies, strict=True)), batch_size) if has_target else None
 
     @property
     def in_keys(self) -> list[NestedKey]:

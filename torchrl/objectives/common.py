@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import torch
 from tensordict import TensorDictBase
-from tensordict.nn import TensorDictModuleBase, TensorDictParams
+from tensordict.nn import TensorDictModuleBase
 from tensordict.utils import NestedKey
 from torch import Tensor, nn
 
@@ -106,7 +106,7 @@ class LossModule(TensorDictModuleBase):
         # TensorDictParams clones its tensors and ignores `memo`, which would part the modules from their parameters.
         for network in self._networks.values():
             tensors = network.params._param_td.apply(lambda tensor: copy.deepcopy(tensor, memo), filter_empty=False)
-            memo.setdefault(id(network.params), TensorDictParams(tensors, no_convert=True))
+            memo.setdefault(id(network.params), type(network.params)(tensors, no_convert=True))
         copied = memo[id(self)] = object.__new__(type(self))
         copied.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         return copied

@@ -262,10 +262,10 @@ class Program:
                 self._free_scale(head, d_free_scale),
             )
 
-    def best(self, values: Tensor) -> Tensor:
-        """The index of the largest row."""
-        index = self.rows()
-        self._call(ext.native.Choice(len(values)).best, self._at(values, len(values)), self._at(index))
+    def best(self, values: Tensor, strictly_one_hot: bool = False) -> Tensor:
+        """The index of the largest row; or of the only one that is not zero, where any other case spoils the loss."""
+        index, choice = self.rows(), ext.native.Choice(len(values))
+        self._call(choice.only if strictly_one_hot else choice.best, self._at(values, len(values)), self._at(index))
         return index
 
     def pick(self, values: Tensor, index: Tensor) -> Tensor:

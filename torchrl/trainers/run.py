@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import itertools
 import time
@@ -100,19 +99,20 @@ class Run:
             is_warm = may_fuse and self.frames - size >= getattr(self.collector, "init_random_frames", 0)
             if is_warm and frames - self.frames >= _ROUNDS_WORTH_BINDING * size and why_lanes_are_off() is None:
                 may_fuse = False
-                with contextlib.suppress(Unsupported):
-                    self._fused_rounds(
-                        FusedRounds(self.collector, replay_phase(self.collector, self.phases)), frames, means
-                    )
+                self._fused_rounds(frames, means)
 
-    def _fused_rounds(self, rounds: FusedRounds, frames: int, means: Means) -> None:
+    def _fused_rounds(self, frames: int, means: Means) -> None:
+        try:
+            rounds = FusedRounds(self.collector, self.phases)
+        except Unsupported:
+            return
         size, done = self.collector.frames_per_batch, rounds.batch["next", "done"].numpy().reshape(-1)
         while self.frames < frames and rounds.collect():
             self.frames += size
             if 1 in done.tobytes():
                 _add_episodes(rounds.batch, means)
             if not rounds.holds():
-                return means.add(self.phases[0](rounds.batch.clone(), self.frames) or {})
+                return self._train(rounds.batch.clone(), means)
             means.add(rounds.train(self.frames))
 
     def _round(self, means: Means) -> bool:
@@ -122,15 +122,21 @@ class Run:
             batch = next(self._batches)
         except StopIteration:
             return False
+        except BaseException:
+            self._batches = None  # a generator that has raised is finished, and the next loop would end at once
+            raise
         # A collector knows best: its batch may be padded, reshaped, or written to a buffer instead.
         collected = getattr(self.collector, "frames_per_batch", None)
         self.frames += collected or (1 if batch is None else batch.batch_size.numel())
         if batch is not None:
             _add_episodes(batch, means)
+        self._train(batch, means)
+        return True
+
+    def _train(self, batch: TensorDictBase | None, means: Means) -> None:
         for phase in self.phases:
             if figures := phase(batch, self.frames):
                 means.add(figures)
-        return True
 
     def evaluate(self) -> Metrics:
         """The evaluator's figures. Training goes on as if this had not been called."""

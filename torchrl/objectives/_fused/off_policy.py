@@ -86,7 +86,9 @@ class FusedDQN(_OffPolicy):
         if self.loss.action_space == "categorical":
             action = fields.scalar(self.action_key, [torch.int64])
         else:
-            action = program.best(fields.load(self.action_key, [(network.outputs,)], LOADABLE_DTYPES))
+            action = program.best(
+                fields.load(self.action_key, [(network.outputs,)], LOADABLE_DTYPES), strictly_one_hot=True
+            )
         now, d_value = network.forward(program, fields.input(network, network.in_keys)), program.rows()
         given = program.pick(now.output, action), d_value, target, self.weights(program, fields)
         error = program.regression("loss", *given, self.loss.loss_function, square_error=True)

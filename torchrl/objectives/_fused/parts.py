@@ -9,9 +9,9 @@ import torch
 from tensordict.utils import NestedKey
 from torch import Tensor
 
-from torchrl.modules import AdditiveGaussianModule, EGreedyModule, OrnsteinUhlenbeckProcessModule
+from torchrl.modules import AdditiveGaussianModule, EGreedyModule, OrnsteinUhlenbeckProcessModule, TanhModule
 from torchrl.modules._heads import Head, head_of
-from torchrl.modules._structure import chain_of
+from torchrl.modules._structure import Lookup, chain_of
 from torchrl.objectives._network import Network
 from torchrl.ops.heads import Gaussian
 from torchrl.ops.lanes import Guard, Unsupported
@@ -22,6 +22,19 @@ _EXPLORERS = (AdditiveGaussianModule, EGreedyModule, OrnsteinUhlenbeckProcessMod
 
 def _only_explores(module: Any) -> bool:
     return type(module) in _EXPLORERS and not getattr(module, "safe", False)
+
+
+def _require_same_buffers(module: Any, lookups: Sequence[Lookup], guard: Guard) -> None:
+    """The head is built from the module's own bounds, but a loss puts its copies in their place."""
+    pairs = [(own, lookup(module, name)) for name, own in module.named_buffers() for lookup in lookups]
+    copies = [(own, used) for own, used in pairs if own is not used]
+
+    def are_same() -> bool:
+        return all(own.tolist() == used.tolist() for own, used in copies)
+
+    guard.probe(are_same)
+    if not are_same():
+        raise Unsupported("the actor and its copy in the loss have different bounds")
 
 
 class FusedNetwork:
@@ -35,6 +48,9 @@ class FusedNetwork:
         self.layers, self.target_layers = chain.checked_layers(trained, guard), chain.checked_layers(target, guard)
         self.is_bare = not chain.heads and chain.block.scale is None
         self.head: Head = head_of(chain, trained, guard)
+        for module in chain.heads[:1]:
+            if isinstance(module, TanhModule):
+                _require_same_buffers(module, [trained, target], guard)
         for module in self.head.rest:
             guard.stock(module, type(module))
         self.gradients = [None if layer is None else torch.zeros_like(layer) for layer in self.layers]

@@ -94,13 +94,13 @@ class _FusedTerms:
         if not math.isfinite(sum(figures.values())):
             torch.default_generator.set_state(randomness)
             return None
-        outputs = self._fused.outputs({name: rows.clone() for name, rows in self.programs.latest.reported.items()})
-        again = self._recomputation(batch, randomness)
-        for name, value in figures.items():
-            parameters, gradients = self._terms.get(name, ((), ()))
+        again, outputs = self._recomputation(batch, randomness), {}
+        for name in dict.fromkeys([*self._terms, *figures]):  # in the general lane's order
+            value, (parameters, gradients) = figures[name], self._terms.get(name, ((), ()))
             outputs[name] = _Term.apply(name, value, gradients, again, *parameters) if parameters else _scalar(value)
         self.programs.write_priority(batch)
-        return outputs
+        reported = {name: rows.clone() for name, rows in self.programs.latest.reported.items()}
+        return outputs | self._fused.outputs(reported)
 
     def _recomputation(self, batch: TensorDictBase, randomness: Tensor) -> Callable[[str], Tensor]:
         """A function that gives a term of this call again, from the general lane and with the same noise."""
@@ -136,7 +136,10 @@ class _Term(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        gradients, again = ctx.saved_tensors, ctx.again
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            ctx.again = None  # it holds the batch, and users keep terms to log them
         if torch.is_grad_enabled():
-            term = ctx.again(ctx.name)
+            term = again(ctx.name)
             return None, None, None, None, *torch.autograd.grad(term, ctx.parameters, scale, create_graph=True)
-        return None, None, None, None, *[gradient * scale for gradient in ctx.saved_tensors]
+        return None, None, None, None, *[gradient * scale for gradient in gradients]

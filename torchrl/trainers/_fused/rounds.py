@@ -79,11 +79,19 @@ class BoundReplay(Source):
 class FusedRounds:
     """Valid until user code runs. Inside a round only a user's own simulator is such code: see `holds`."""
 
-    def __init__(self, collector: Collector, phase: Phase) -> None:
+    def __init__(self, collector: Collector, phases: list[Any]) -> None:
+        phase = replay_phase(collector, phases)
         self.batch, self.collect, collector_guard = collector._bound()
         self._phase, self._source = phase, BoundReplay(phase.source, self.batch)  # type: ignore[arg-type]
         self._update, learner_guards = phase.learner._bound(self._source.minibatch)
-        self._guards = [collector_guard, *learner_guards] if collector.env._runs_user_code() else []
+        self._guards = []
+        if collector.env._runs_user_code():
+            own = Guard()
+            own.container(phases)
+            own.attributes(self._source._buffer)
+            own.probe(lambda: (phase.source, phase.prepare, phase.learner, collector._acting))
+            own.seal()
+            self._guards = [own, collector_guard, *learner_guards]
 
     def holds(self) -> bool:
         """Whether the simulator has left all as it was, after `collect`."""
