@@ -111,6 +111,7 @@ def _further(quick: bool) -> Iterator[Row]:
         ("Two threads: native Pendulum, 64-64 actor", "frame", policy, 1.6),
         ("Two threads: native CartPole, random", "frame", random, 1.6),
         ("Two threads: fused SAC update, 256-256", "update", large, 1.5),
+        ("Two threads: torch.mm, to compare", "product", replace(floor[-1], label="ours"), None),
     ):
         yield Row("further", name, unit, replace(one, threads=2), [replace(one, label="one thread")], target)
 

@@ -54,6 +54,7 @@ CHANGES = {
     "one float flag": at_step(11, lambda outputs, inputs: outputs.set("done", torch.ones(1))),
     "one more flag": at_step(11, lambda outputs, inputs: outputs.set("terminated", torch.tensor([True]))),
     "inputs changed in place": lambda outputs, inputs, step: inputs["observation"].neg_(),
+    "a flag changed in place": at_step(11, lambda outputs, inputs: inputs["terminated"].fill_(True)),
     "inputs replaced": lambda outputs, inputs, step: inputs.set("action", inputs["action"] * 2),
     "inputs returned": lambda outputs, inputs, step: outputs.set("action", inputs["action"]),
 }

@@ -9,7 +9,9 @@ from __future__ import annotations
 import operator
 from typing import TYPE_CHECKING, Any
 
+import torch
 from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
 
 from torchrl.data._layout import entries, put, wrap
 from torchrl.envs._contract import completed_flags
@@ -54,6 +56,8 @@ class DirectSteps:
         self._declares_truncated = "truncated" in env.done_keys
         self._input_keys: set[str] = set()
         self._output_form: tuple | None = None
+        self._clear_flags: list[tuple[str, Tensor, int]] = []
+        self.may_have_ended = True  # at the latest step
 
     def step(self, tensordict: TensorDictBase) -> TensorDictBase:
         """`step`, the recording and `step_mdp` in one."""
@@ -66,13 +70,25 @@ class DirectSteps:
             after = dict(entries(outputs))
             after.update(completed_flags(self._declares_truncated, *map(after.get, _FLAGS)))
             if self._steps.append_leaves([*self._root_leaves(given), *self._next_leaves(after)]):
-                carried = {name: after[name].clone() for name in self._carried}  # the env may reuse its tensors
-                following = wrap({**given, **carried}, self._batch_size, self._device)
-                if self._has_policy:  # it may have kept its input, to read what came of its action
-                    rest = {name: value.clone() for name, value in after.items() if name not in carried}
-                    put(tensordict, "next", wrap(carried | rest, self._batch_size, self._device))
-                return following
+                return self._following(tensordict, given, after)
         return self._finish(tensordict, outputs, form)
+
+    def _following(self, tensordict: TensorDictBase, given: Any, after: dict[str, Tensor]) -> TensorDictBase:
+        """The next step's input. It gets copies, since the env may reuse its tensors."""
+        done = after["done"]
+        self.may_have_ended = bool(done.item() if done.numel() == 1 else done.any())
+        # Inside an episode all flags are False, so one copy of them serves until something writes to it.
+        keeps_flags = not self.may_have_ended and self._clear_flags
+        for name, flag, version in self._clear_flags:
+            keeps_flags = keeps_flags and given[name] is flag and flag._version == version
+        copies = {name: after[name].clone() for name in (self._observed if keeps_flags else self._carried)}
+        if not keeps_flags:
+            flags = () if self.may_have_ended or torch.is_inference_mode_enabled() else copies.keys() & _FLAGS
+            self._clear_flags = [(name, copies[name], copies[name]._version) for name in flags]
+        if self._has_policy:  # it may have kept its input, to read what came of its action
+            rest = {name: value.clone() for name, value in after.items() if name not in copies}
+            put(tensordict, "next", wrap(copies | rest, self._batch_size, self._device))
+        return wrap({**given, **copies}, self._batch_size, self._device)
 
     def _accepts(self, tensordict: TensorDictBase, given: Any) -> bool:
         """Whether `step` would do no more than call `_step`."""
@@ -87,7 +103,7 @@ class DirectSteps:
         return fingerprint([given[key] for key in self._action_keys]) == self._action_form
 
     def _record(self, stepped: TensorDictBase) -> TensorDictBase:
-        root = entries(stepped)
+        root, self.may_have_ended, self._clear_flags = entries(stepped), True, []
         self._steps.append(stepped)
         if root.keys() - {"next"} != self._input_keys or self._steps.paths is None:
             self._input_keys, self._output_form = root.keys() - {"next"}, None
@@ -107,5 +123,6 @@ class DirectSteps:
         if is_flat and is_steady and not {"done", "terminated"}.isdisjoint(form[0]):
             self._root_leaves, self._next_leaves = operator.itemgetter(*root), operator.itemgetter(*after)
             self._carried = [name for name in after if name in root]
+            self._observed = [name for name in self._carried if name not in _FLAGS]
             self._output_form, self._batch_size, self._device = form, following.batch_size, following.device
         return following

@@ -119,6 +119,8 @@ def run_steps(
             first = False
         if direct is not None and left:
             tensordict = direct.step(tensordict)
+            if not direct.may_have_ended:
+                continue
         else:
             record(stepped := step(tensordict))
             if not left:

@@ -157,7 +157,7 @@ class EnvBase(SpecsOwner):
 
     def _steps_as_stock(self) -> bool:
         """Whether a step is this class's own code around `_step`."""
-        names = ("step", "step_mdp", "_checked_step", "_finished")
+        names = ("step", "step_mdp", "any_done", "_checked_step", "_finished")
         return all(getattr(getattr(self, name), "__func__", None) is getattr(EnvBase, name) for name in names)
 
     def _stepper(self, guard: Guard) -> Stepper:

@@ -58,7 +58,7 @@ class Guard:
         """Relies on `owner` behaving exactly as `base` does: no override, no patched method, no hook."""
         name = type(owner).__name__
         if not isinstance(owner, base):
-            raise Unsupported(f"{name} is not a {base.__name__}")
+            raise Unsupported(f"{name} is not a kind of {base.__name__}")
         layers = [vars(cls) for cls in type(owner).__mro__ if cls not in base.__mro__]
         for attribute, value in (item for layer in layers for item in layer.items()):
             is_code = callable(value) or hasattr(value, "__get__")
