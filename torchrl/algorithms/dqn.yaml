@@ -12,5 +12,5 @@ final_epsilon: 0.04
 exploration_share: 0.15 # of the frames, over which epsilon falls
 
 tuned:
-  CartPole-v1: {hidden: [64, 64], lr: 2.0e-3, target_every: 128}
+  CartPole-v1: {frames: 120_000, hidden: [64, 64], lr: 2.0e-3, batch_size: 256, target_every: 128, final_epsilon: 0.1}
   LunarLander-v3: {frames: 200_000, buffer_size: 100_000, exploration_share: 0.2, final_epsilon: 0.05}
