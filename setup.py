@@ -49,6 +49,7 @@ setup(
             include_dirs=["csrc", *(str(NANOBIND / part) for part in ("include", "src", "ext/robin_map/include"))],
             extra_compile_args=FLAGS,
             extra_link_args=["-pthread", *SANITIZERS],
+            libraries=["dl"],
             language="c++",
             optional=True,  # without a compiler, the torch references serve
         )

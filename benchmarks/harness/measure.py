@@ -11,7 +11,7 @@ from harness.workers import WorkerError, Workers
 Record = dict[str, Any]
 
 # For each group: the rounds, and the least seconds that a small workload runs in each. A race's rounds are its seeds.
-SCHEDULES = {"unchanged": (15, 0.15), "further": (21, 0.15), "races": (3, 0.2), "generality": (3, 0.08)}
+SCHEDULES = {"unchanged": (15, 0.15), "further": (21, 0.15), "races": (3, 0.2), "generality": (7, 0.08)}
 
 
 def measure(rows: Sequence[Row], workers: Workers, quick: bool) -> Iterator[Record]:

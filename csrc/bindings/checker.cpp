@@ -162,7 +162,7 @@ void bind_checker(nb::module_& module) {
   module.def("address", &address, nb::arg().none(), nb::arg(), nb::arg());
   module.def("addresses", &addresses);
   module.def("starts", &starts);
-  module.def("fingerprint", &fingerprint);
+  module.def("fingerprint", &fingerprint, nb::arg(), nb::arg("placed") = false);
   // Reading os.environ takes ten times as long, and lanes ask at every call.
   module.def("lanes_are_switched_off", [] {
     const char* const setting = std::getenv("TORCHRL_FAST");

@@ -18,10 +18,14 @@ Isa best_isa() {
 }
 
 Isa active = best_isa();
+thread_local bool avoids_avx512 = false;
 
 }  // namespace
 
-Isa active_isa() { return active; }
+Isa active_isa() { return active == Isa::avx512 && avoids_avx512 ? Isa::avx2 : active; }
+
+AvoidAvx512::AvoidAvx512(bool avoid) : before_(avoids_avx512) { avoids_avx512 |= avoid; }
+AvoidAvx512::~AvoidAvx512() { avoids_avx512 = before_; }
 
 const char* isa_name(Isa isa) { return isa == Isa::avx512 ? "avx512" : isa == Isa::avx2 ? "avx2" : "baseline"; }
 

@@ -9,6 +9,17 @@ namespace torchrl {
 enum class Isa { baseline, avx2, avx512 };
 
 Isa active_isa();
+
+// For brief work amid Python: on some processors AVX-512 lowers the clock for the next millisecond.
+class AvoidAvx512 {
+ public:
+  explicit AvoidAvx512(bool avoid);
+  ~AvoidAvx512();
+
+ private:
+  bool before_;
+};
+
 const char* isa_name(Isa isa);
 std::vector<std::string> supported_isa_names();
 // Tests use this to run every variant that the CPU has.

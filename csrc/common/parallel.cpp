@@ -1,5 +1,6 @@
 #include "common/parallel.h"
 
+#include <dlfcn.h>
 #include <pthread.h>
 
 #include <atomic>
@@ -95,6 +96,21 @@ class Pool {
   std::condition_variable wake_;
 };
 
+// Torch's OpenMP threads spin after each of its ops, so a second pool would fight them for the cores. Where that runtime
+// is loaded, its threads run our tasks too. They do not survive a fork.
+using OpenMpParallel = void (*)(void (*body)(void*), void* data, unsigned threads, unsigned flags);
+
+OpenMpParallel open_mp = (pthread_atfork(nullptr, nullptr, [] { open_mp = nullptr; }),
+                          reinterpret_cast<OpenMpParallel>(dlsym(RTLD_DEFAULT, "GOMP_parallel")));
+
+void run_on_open_mp(int64_t count, int threads, void (*task)(const void*, int64_t), const void* context) {
+  std::atomic<int64_t> next{0};
+  auto work = [&] {
+    for (int64_t index; (index = next.fetch_add(1, std::memory_order_relaxed)) < count;) task(context, index);
+  };
+  open_mp([](void* data) { (*static_cast<decltype(work)*>(data))(); }, &work, threads, 0);
+}
+
 // Never destroyed: its threads live until the process ends. A forked child has none of them, so it starts afresh.
 Pool*& pool() {
   static Pool* instance = (pthread_atfork(nullptr, nullptr, [] { pool() = new Pool; }), new Pool);
@@ -109,6 +125,8 @@ int num_threads() { return thread_limit.load(std::memory_order_relaxed); }
 
 void run_tasks(int64_t count, void (*task)(const void*, int64_t), const void* context) {
   const int threads = static_cast<int>(std::min<int64_t>(num_threads(), count));
+  // Always the same number, since OpenMP ends and restarts threads when it changes.
+  if (threads > 1 && open_mp) return run_on_open_mp(count, num_threads(), task, context);
   if (threads > 1 && pool()->try_run(count, threads, task, context)) return;
   for (int64_t index = 0; index < count; ++index) task(context, index);
 }

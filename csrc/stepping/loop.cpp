@@ -2,6 +2,7 @@
 
 #include <stdexcept>
 
+#include "common/isa.h"
 #include "common/parallel.h"
 #include "rows/rows.h"
 
@@ -48,6 +49,7 @@ int64_t Loop::run(const Destination& out, Noise noise, AtDone at_done) const {
 }
 
 void Loop::act(Envs envs, Tick tick) const {
+  const AvoidAvx512 scope(!independent_);
   const int64_t block = policy_->independent() ? envs_per_block(envs_) : envs_;
   for (int64_t begin = envs.begin; begin < envs.end; begin += block)
     policy_->step({begin, std::min(envs.end, begin + block)}, tick);

@@ -39,13 +39,6 @@ def why_not_direct(env: EnvBase) -> str | None:
     return None
 
 
-def _form(outputs: Any) -> tuple | None:
-    if type(outputs) is not TensorDict:
-        return None
-    values = entries(outputs)
-    return tuple(values), fingerprint(list(values.values()))
-
-
 class DirectSteps:
     """Steps `env` and records to `steps`, for one rollout."""
 
@@ -55,6 +48,7 @@ class DirectSteps:
         self._action_keys = [key for key, _, _ in self._contract.actions]
         self._declares_truncated = "truncated" in env.done_keys
         self._input_keys: set[str] = set()
+        self._action_form: int | None = None
         self._output_form: tuple | None = None
         self._clear_flags: list[tuple[str, Tensor, int]] = []
         self.may_have_ended = True  # at the latest step
@@ -62,16 +56,21 @@ class DirectSteps:
     def step(self, tensordict: TensorDictBase) -> TensorDictBase:
         """`step`, the recording and `step_mdp` in one."""
         env, given = self._env, entries(tensordict)
-        if given.keys() != self._input_keys or not self._accepts(tensordict, given):
+        if (
+            given.keys() != self._input_keys
+            or fingerprint(list(map(given.get, self._action_keys))) != self._action_form
+            or env._contract is not self._contract
+            or env.is_closed
+        ):
             return self._record(env.step(tensordict))
         outputs = env._step(tensordict)
-        form = _form(outputs)
-        if form is not None and form == self._output_form and given.keys() == self._input_keys:
-            after = dict(entries(outputs))
+        after = dict(entries(outputs)) if type(outputs) is TensorDict else None
+        form = after and (tuple(after), fingerprint(list(after.values())))
+        if after and form == self._output_form and given.keys() == self._input_keys:
             after.update(completed_flags(self._declares_truncated, *map(after.get, _FLAGS)))
             if self._steps.append_leaves([*self._root_leaves(given), *self._next_leaves(after)]):
                 return self._following(tensordict, given, after)
-        return self._finish(tensordict, outputs, form)
+        return self._finish(tensordict, outputs, form or None)
 
     def _following(self, tensordict: TensorDictBase, given: Any, after: dict[str, Tensor]) -> TensorDictBase:
         """The next step's input. It gets copies, since the env may reuse its tensors."""
@@ -90,23 +89,13 @@ class DirectSteps:
             put(tensordict, "next", wrap(copies | rest, self._batch_size, self._device))
         return wrap({**given, **copies}, self._batch_size, self._device)
 
-    def _accepts(self, tensordict: TensorDictBase, given: Any) -> bool:
-        """Whether `step` would do no more than call `_step`."""
-        env = self._env
-        if (
-            type(tensordict) is not TensorDict
-            or "_step" in given
-            or env.is_closed
-            or env._contract is not self._contract
-        ):
-            return False
-        return fingerprint([given[key] for key in self._action_keys]) == self._action_form
-
     def _record(self, stepped: TensorDictBase) -> TensorDictBase:
         root, self.may_have_ended, self._clear_flags = entries(stepped), True, []
         self._steps.append(stepped)
         if root.keys() - {"next"} != self._input_keys or self._steps.paths is None:
             self._input_keys, self._output_form = root.keys() - {"next"}, None
+        if type(stepped) is not TensorDict or "_step" in root:  # then `step` does more than call `_step`
+            self._input_keys = set()
         self._action_form = fingerprint([root.get(key) for key in self._action_keys])
         return self._env.step_mdp(stepped)
 

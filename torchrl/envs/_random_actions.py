@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
+import torch
 from tensordict import TensorDictBase
 
 from torchrl.data._layout import put
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from torchrl.envs.common import EnvBase
 
 _STOCK_SAMPLERS = {kind.rand for kind in (Binary, Bounded, Categorical, OneHot, Unbounded)}
+_SPLIT_AT_ONCE = 32  # steps; far cheaper than one index for each
 
 
 def _watch(spec: Any) -> Callable[[], bool]:
@@ -32,6 +34,15 @@ def _can_draw_ahead(spec: TensorSpec) -> bool:
     return not (isinstance(spec, Bounded) and (spec.low.is_inference() or spec.high.is_inference()))
 
 
+def _drawn_ahead(spec: TensorSpec, leading: torch.Size, left: int, may_stop_early: bool) -> Iterator[torch.Tensor]:
+    size = FIRST_CHUNK if may_stop_early else left
+    while left:
+        drawn = spec.rand((min(size, left), *leading))
+        left, size = left - len(drawn), 2 * size
+        for start in range(0, len(drawn), _SPLIT_AT_ONCE):
+            yield from torch.unbind_copy(drawn[start : start + _SPLIT_AT_ONCE])
+
+
 def random_policy(env: EnvBase, max_steps: int, may_stop_early: bool) -> Callable[[TensorDictBase], TensorDictBase]:
     """`env.rand_action`, for up to `max_steps` calls. It draws ahead for as long as the env's action spec stays put.
 
@@ -41,18 +52,15 @@ def random_policy(env: EnvBase, max_steps: int, may_stop_early: bool) -> Callabl
     if len(contract.actions) != 1 or not env._samples_specs() or not _can_draw_ahead(contract.actions[0][1]):
         return env.rand_action
     key, spec, _ = contract.actions[0]
-    is_unchanged, drawn, used, size, left = _watch(spec), None, 0, 0, max_steps
+    is_unchanged, actions = _watch(spec), None
 
     def act(tensordict: TensorDictBase) -> TensorDictBase:
-        nonlocal drawn, used, size, left
+        nonlocal actions
         if env._contract is not contract or not is_unchanged():
             return env.rand_action(tensordict)
-        if used == size:
-            size = min(left, 2 * size or FIRST_CHUNK) if may_stop_early else left
-            leading = tensordict.batch_size[: tensordict.ndim - env.ndim]
-            drawn, used, left = spec.rand((size, *leading)), 0, left - size
-        put(tensordict, key, drawn.select(0, used))  # type: ignore[union-attr]
-        used += 1
+        if actions is None:
+            actions = _drawn_ahead(spec, tensordict.batch_size[: tensordict.ndim - env.ndim], max_steps, may_stop_early)
+        put(tensordict, key, next(actions))
         return tensordict
 
     # A nested action needs its group's batch shape, which `rand_action` takes from the spec.

@@ -11,8 +11,15 @@ from tensordict.utils import NestedKey
 from torch import Tensor, nn
 
 from torchrl import ops
-from torchrl.modules._structure import structure_of
+from torchrl.modules._structure import Block, structure_of
 from torchrl.ops.lanes import Guard, Unsupported
+
+# With weights that outgrow the cache and many rows, torch's own matrix products are faster, and its overhead is small.
+_MANY_WEIGHTS, _MANY_ROWS = 1 << 17, 64
+
+
+def _is_large(block: Block) -> bool:
+    return sum(linear.in_features * linear.out_features for linear in block.linears) > _MANY_WEIGHTS
 
 
 class MlpLane:
@@ -23,7 +30,7 @@ class MlpLane:
     ) -> None:
         structure = structure_of(module, guard)
         self.heads = structure.heads
-        self._blocks = [(block, block.layers(position)) for block in structure.blocks]
+        self._blocks = [(block, block.layers(position), _is_large(block)) for block in structure.blocks]
         self.has_scale_parameter = any(
             block.scale is not None and block.scale.state_dict() for block in structure.blocks
         )
@@ -35,7 +42,7 @@ class MlpLane:
     ) -> dict[NestedKey, Tensor] | None:
         """The entries `given`, and all that the MLPs write. None if the inputs need the general lane."""
         values: dict[NestedKey, Any] = dict(given or ())
-        for block, positions in self._blocks:
+        for block, positions, is_large in self._blocks:
             inputs = [values[key] if key in values else data.get(key, None) for key in block.in_keys]
             if not all(
                 isinstance(x, Tensor) and x.dtype is torch.float32 and x.is_cpu and x.ndim == inputs[0].ndim > 0
@@ -45,6 +52,8 @@ class MlpLane:
             x = inputs[0] if len(inputs) == 1 else torch.cat(inputs, -1)
             if positions:
                 if x.shape[-1] != block.linears[0].in_features:
+                    return None
+                if is_large and x.numel() >= _MANY_ROWS * x.shape[-1]:
                     return None
                 x = ops.mlp(x, [None if at is None else tensors[at] for at in positions], block.activations)
             values.update(zip(block.out_keys, (x,) if block.scale is None else block.scale.forward(x), strict=True))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -87,9 +87,9 @@ def address(tensor: Tensor | None, dtype: torch.dtype, shape: Sequence[int] | in
     return found
 
 
-def addresses(tensors: Iterable[Any], dtypes: Iterable[torch.dtype], shapes: Iterable[Any]) -> list[int] | None:
-    """What `address` gives for each tensor. None if any does not fit, or is empty."""
-    return native.addresses(tensors, dtypes, shapes)
+# What `address` gives for each of some tensors, dtypes and shapes. None if any does not fit, or is empty.
+addresses: Callable[[Iterable[Any], Iterable[torch.dtype], Iterable[Any]], list[int] | None]
+addresses = native and native.addresses
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device | str) -> Tensor:

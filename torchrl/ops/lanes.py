@@ -117,9 +117,8 @@ class Guard:
         return _extension.native.unchanged(self._containers, self._items) and self._values() == self._sealed_values
 
 
-def fingerprint(tensors: list[Tensor | None]) -> int:
-    """A number that stands for the shapes and dtypes of `tensors`, and for which are None."""
-    return _extension.native.fingerprint(tensors, False)
+# A number that stands for the shapes and dtypes of a list of tensors, and for which are None. Only lanes call it.
+fingerprint: Callable[[list[Any]], int] = _extension.native and _extension.native.fingerprint
 
 
 def why_lanes_are_off() -> str | None:

@@ -16,6 +16,8 @@ from torch import Tensor
 
 from torchrl.ops import _extension as ext
 
+_LARGEST_KEPT = 31 << 20  # bytes
+
 
 @dataclass(frozen=True)
 class Stage:
@@ -172,6 +174,8 @@ class Loop:
             time = len(self._batch_size)
             shapes = [(*self._batch_size, steps, *array.shape[time:]) for array in self._arrays]
             self._templates = steps, [a.new_empty(()).expand(s) for a, s in zip(self._arrays, shapes, strict=True)]
+            # Once glibc has freed a block this large, it reuses a batch's pages instead of faulting them in again.
+            torch.empty(min(steps * sum(array.nbytes for array in self._arrays), _LARGEST_KEPT), dtype=torch.uint8)
         return list(map(torch.empty_like, self._templates[1]))
 
     def step(self) -> list[Tensor]:
