@@ -28,8 +28,8 @@ namespace torchrl {
 namespace {
 
 // A block of columns goes through all layers while it is in cache.
-constexpr int64_t kColumnsPerBlock = 48;
-constexpr int64_t kInputsPerTask = 48;
+constexpr int64_t kColumnsPerBlock = 64;
+constexpr int64_t kInputsPerTask = 64;
 // Below this many multiply-adds, waking a thread and moving the data to its cache cost more than they save.
 constexpr int64_t kWorkForThreads = 1 << 21;
 

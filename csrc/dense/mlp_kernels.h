@@ -81,7 +81,7 @@ inline void backward_block(const Mlp& mlp, Batch batch, const Parameters& parame
 // The gradients of the weights from `inputs` rows of `x` to all `units`: sums over the whole batch, in a fixed order.
 inline void weight_gradients(Batch batch, const float* delta, int64_t units, const float* x, int64_t inputs,
                              float* gradient, int64_t gradient_stride) {
-  constexpr int64_t kMaxInputs = 64, kSamplesPerDot = 512;
+  constexpr int64_t kMaxInputs = 80, kSamplesPerDot = 512;
   const int64_t stride = batch.stride;
   // With enough units it pays to transpose the inputs: vectors then run along them, and need no sum across lanes.
   const int64_t transposed = units < 16 ? 0 : std::min(kMaxInputs, inputs / kLanes * kLanes);

@@ -73,6 +73,9 @@ inline void multiply(const Product& whole, int64_t rows, int64_t depth, int64_t 
     p.accumulate |= k > 0;
     if (k + block < depth) p.relu = false, p.gate = nullptr;
     int64_t row = 0;
+    // Four vectors fill AVX-512's registers with six rows.
+    if constexpr (kLanes == 16)
+      for (; columns == 4 * kLanes && row + 6 <= rows; row += 6) multiply_tile<6, 4>(p, block, row, 0);
     for (; row + kTileRows <= rows; row += kTileRows) multiply_band<kTileRows>(p, block, row, columns);
     if (row + 4 <= rows) multiply_band<4>(p, block, row, columns), row += 4;
     if (row + 2 <= rows) multiply_band<2>(p, block, row, columns), row += 2;

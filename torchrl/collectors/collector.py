@@ -264,12 +264,19 @@ class Collector(BaseCollector):
             lane = native_rollout(self._lane, self.env, self._acting, lambda: self._acting)
         if lane is None or lane is not self._running or self._frames < self.init_random_frames:
             raise Unsupported("the collector is not running a native policy")
-        batch, fill = lane.bound(self._steps)
+        (batch, fill), runs_user_code = lane.bound(self._steps), self.env._runs_user_code()
 
         def collect() -> bool:
             if self._is_finished():
                 return False
-            self._collecting(fill)
+            if runs_user_code:
+                self._collecting(fill)
+            else:  # nothing reads the modes, and setting them costs a fortieth of a small SAC round
+                try:
+                    fill()
+                except BaseException:
+                    self.reset()
+                    raise
             self._frames += self.frames_per_batch
             return True
 

@@ -162,10 +162,13 @@ class Loop:
     def bound(self, steps: int) -> tuple[list[Tensor], Callable[[Tensor | None], None]]:
         """Tensors as `run` returns them, and a function of the noise that fills them again, resetting envs that end."""
         out = self._allocate(steps)
-        places = ext.native.starts(out)
+        places, checked, noise_at = ext.native.starts(out), None, (0, 0)
 
         def run(noise: Tensor | None, keeps_alive: Any = out) -> None:
-            self._native.run(places, steps, *_noise(noise, steps), AtDone.RESET)
+            nonlocal checked, noise_at
+            if noise is not checked:  # a policy may refill one tensor
+                checked, noise_at = noise, _noise(noise, steps)
+            self._native.run(places, steps, *noise_at, AtDone.RESET)
 
         return out, run
 
