@@ -11,7 +11,7 @@ from harness.workers import WorkerError, Workers
 Record = dict[str, Any]
 
 # For each group: the rounds, and the least seconds that a small workload runs in each. A race's rounds are its seeds.
-SCHEDULES = {"unchanged": (15, 0.15), "further": (21, 0.15), "races": (3, 0.2), "generality": (7, 0.08)}
+SCHEDULES = {"unchanged": (11, 0.15), "further": (15, 0.15), "races": (3, 0.2), "generality": (5, 0.08)}
 
 
 def measure(rows: Sequence[Row], workers: Workers, quick: bool) -> Iterator[Record]:
@@ -32,11 +32,9 @@ def measure(rows: Sequence[Row], workers: Workers, quick: bool) -> Iterator[Reco
             yield judge(row, results, errors)
 
 
-def _summary(contender: Contender, results: list[Record], is_race: bool) -> Record:
-    """Both sides of a race count their medians; those of any other row, their best rounds."""
+def _summary(contender: Contender, results: list[Record]) -> Record:
     times = [result["seconds"] for result in results]
-    best = statistics.median(times) if is_race else min(times)
-    summary = {"label": contender.label, "seconds": best, "rounds": times}
+    summary = {"label": contender.label, "seconds": statistics.median(times), "rounds": times}
     if returns := [result["return"] for result in results if "return" in result]:
         summary |= {"return": statistics.median(returns), "returns": returns}
     return summary | {key: results[-1][key] for key in ("frames", "note") if key in results[-1]}
@@ -48,13 +46,13 @@ def judge(row: Row, results: dict[Contender, list[Record]], errors: dict[Contend
     record: Record = {field: getattr(row, field) for field in fields}
     if failures := [errors[side] for side in (row.ours, *row.peers) if side in errors]:
         return record | {"status": "failed", "error": failures[0]}
-    ours = _summary(row.ours, results[row.ours], row.ours.is_race)
-    peer = min(
-        (_summary(side, results[side], row.ours.is_race) for side in row.peers), key=lambda summary: summary["seconds"]
-    )
+    ours = _summary(row.ours, results[row.ours])
+    peer = min((_summary(side, results[side]) for side in row.peers), key=lambda summary: summary["seconds"])
     if "frames" in peer and peer["frames"] != ours["frames"]:
         return record | {"status": "failed", "error": f"We ran {ours['frames']} frames, the peer {peer['frames']}."}
-    ratio = ours["seconds"] / peer["seconds"] if row.is_ceiling else peer["seconds"] / ours["seconds"]
+    # Within a round both sides meet the same machine. A best round is only whichever side met its quietest moment.
+    pairs = zip(ours["rounds"], peer["rounds"], strict=True)
+    ratio = statistics.median(own / other if row.is_ceiling else other / own for own, other in pairs)
     status = ""
     if row.target is not None:
         is_fast = ratio <= row.target if row.is_ceiling else ratio >= row.target

@@ -25,7 +25,7 @@ class Contender:
     label: str
     threads: int = 1
     fast: bool = True  # False sets TORCHRL_FAST=0
-    is_race: bool = False  # it times itself, for one seed a round, and its median counts
+    is_race: bool = False  # it times itself, for one seed a round
 
 
 @dataclass(frozen=True)

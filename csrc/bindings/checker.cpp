@@ -2,11 +2,13 @@
 //
 // It reads a tensor through DLPack's C exchange table, which torch publishes on its Tensor class. That takes tens of
 // nanoseconds, where each attribute read from Python takes hundreds, and it needs no libtorch.
+#include <algorithm>
 #include <cstdlib>
 #include <cstring>
 #include <optional>
 
 #include "bindings/bindings.h"
+#include "rows/rows.h"
 
 namespace torchrl {
 namespace {
@@ -32,7 +34,7 @@ constexpr int32_t kCpu = 1;
 // Set once, and kept for the life of the process.
 struct {
   const ExchangeTable* table;
-  PyObject *tensor_type, *parameter_type, *is_neg, *is_conj, *type_numbers;
+  PyObject *tensor_type, *parameter_type, *is_neg, *is_conj, *type_numbers, *requires_grad;
 } torch;
 
 constexpr uint8_t kComplex = 5;
@@ -143,6 +145,56 @@ uint64_t fingerprint(const nb::list& items, bool placed) {
   return hash;
 }
 
+// Checks the tensors of one step, each [envs, ...], and copies them into columns [envs, steps, ...].
+class StepColumns {
+ public:
+  StepColumns(const nb::list& columns, int time) {
+    for (nb::handle tensor : columns) {
+      View view;
+      if (!read(tensor.ptr(), view) || time >= view.ndim || !is_contiguous(view))
+        throw nb::value_error("a column must be contiguous CPU memory with a time dimension");
+      Column column{start(view), type_number(view), {view.shape, view.shape + view.ndim}, 1, view.shape[time], view.type_bits / 8};
+      column.shape.erase(column.shape.begin() + time);
+      for (int d = 0; d + 1 < view.ndim; ++d) (d < time ? column.envs : column.bytes) *= column.shape[d];
+      columns_.push_back(std::move(column));
+    }
+    sources_.resize(columns_.size());
+  }
+
+  // False, and nothing is written, if a tensor does not fit as it is, or needs a gradient.
+  bool write(int64_t step, const nb::list& leaves) {
+    if (leaves.size() != columns_.size()) return false;
+    for (size_t c = 0; c < columns_.size(); ++c) {
+      const Column& column = columns_[c];
+      PyObject* const leaf = PyList_GET_ITEM(leaves.ptr(), c);
+      View view;
+      if (step < 0 || step >= column.steps) throw nb::index_error("the step is outside the batch");
+      if (!read(leaf, view) || !view.data || type_number(view) != column.type ||
+          !std::equal(view.shape, view.shape + view.ndim, column.shape.begin(), column.shape.end()) ||
+          !is_contiguous(view) || !holds_its_values(leaf, view) ||
+          nb::getattr(leaf, torch.requires_grad).ptr() == Py_True)
+        return false;
+      sources_[c] = reinterpret_cast<const char*>(start(view));
+    }
+    for (size_t c = 0; c < columns_.size(); ++c) {
+      const Column& column = columns_[c];
+      char* const to = reinterpret_cast<char*>(column.start) + step * column.bytes;
+      if (column.bytes) copy_strided(to, column.steps * column.bytes, sources_[c], column.bytes, column.bytes, column.envs);
+    }
+    return true;
+  }
+
+ private:
+  struct Column {
+    uintptr_t start;
+    int type;
+    std::vector<int64_t> shape;  // of one step
+    int64_t envs, steps, bytes;
+  };
+  std::vector<Column> columns_;
+  std::vector<const char*> sources_;
+};
+
 void use_torch(nb::handle tensor_type, nb::handle parameter_type, nb::dict type_numbers) {
   const nb::object capsule = tensor_type.attr("__dlpack_c_exchange_api__");
   torch.table = static_cast<const ExchangeTable*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
@@ -152,6 +204,7 @@ void use_torch(nb::handle tensor_type, nb::handle parameter_type, nb::dict type_
   torch.parameter_type = parameter_type.inc_ref().ptr();
   torch.is_neg = nb::getattr(tensor_type, "is_neg").release().ptr();
   torch.is_conj = nb::getattr(tensor_type, "is_conj").release().ptr();
+  torch.requires_grad = PyUnicode_InternFromString("requires_grad");
   torch.type_numbers = type_numbers.release().ptr();
 }
 
@@ -163,6 +216,7 @@ void bind_checker(nb::module_& module) {
   module.def("addresses", &addresses);
   module.def("starts", &starts);
   module.def("fingerprint", &fingerprint, nb::arg(), nb::arg("placed") = false);
+  nb::class_<StepColumns>(module, "StepColumns").def(nb::init<const nb::list&, int>()).def("write", &StepColumns::write);
   // Reading os.environ takes ten times as long, and lanes ask at every call.
   module.def("lanes_are_switched_off", [] {
     const char* const setting = std::getenv("TORCHRL_FAST");

@@ -111,7 +111,10 @@ def test_merging_keeps_the_other_rows_in_order():
 def test_contenders_alternate_and_a_heat_shares_them():
     workers = ScriptedWorkers(ours=[3, 1, 2], peer=[4, 5, 6], slow=[9, 9, 9])
     rows = [replace(ROW, heat="one"), replace(ROW, name="other", peers=[SLOW], heat="one")]
-    assert [record["ratio"] for record in measure(rows, workers, quick=False)] == [4, 9]
+    assert [record["ratio"] for record in measure(rows, workers, quick=False)] == [
+        3,
+        4.5,
+    ]  # of 4/3, 5/1, 6/2; and of 9/3, 9/1, 9/2
     assert workers.order == ["ours", "slow", "peer", "peer", "slow", "ours", "ours", "slow", "peer"]
 
 

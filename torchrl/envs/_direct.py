@@ -59,7 +59,7 @@ class DirectSteps:
         if (
             given.keys() != self._input_keys
             or fingerprint(list(map(given.get, self._action_keys))) != self._action_form
-            or env._contract is not self._contract
+            or env._cache.values.get("contract") is not self._contract
             or env.is_closed
         ):
             return self._record(env.step(tensordict))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,19 +14,20 @@ from torchrl.ops import _extension as ext
 
 _contiguous_like = functools.partial(torch.empty_like, memory_format=torch.contiguous_format)
 _form = operator.attrgetter("shape", "dtype", "device")
-_requires_grad = operator.attrgetter("requires_grad")
 
 
 class StepWriter:
     """Fills new tensors `[*B, T, ...]` with steps whose tensors are like `leaves`, each `[*B, ...]`."""
 
     def __init__(self, leaves: Sequence[Tensor], batch_size: torch.Size) -> None:
-        self._time, self._envs = len(batch_size), batch_size.numel()
+        self._time = len(batch_size)
         self._forms = list(map(_form, leaves))
-        self._shapes, self._dtypes, _ = zip(*self._forms, strict=True)
-        self._row_bytes = [shape[self._time :].numel() * dtype.itemsize for shape, dtype, _ in self._forms]
         self._has_rows = all(ext.is_plain(leaf) and not leaf.is_complex() for leaf in leaves)
         self._steps = -1
+        self._native: Any = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_native": None}  # it points to this object's columns
 
     def allocate(self, steps: int) -> list[Tensor]:
         """New tensors for `steps` steps, which `write` fills from now on."""
@@ -38,18 +40,12 @@ class StepWriter:
             ]
         self._columns = list(map(_contiguous_like, self._templates))
         is_native = self._has_rows and ext.available()
-        self._addresses = list(map(Tensor.data_ptr, self._columns)) if is_native else None
-        if is_native:
-            ext.use_torch_threads()
+        self._native = ext.native.StepColumns(self._columns, self._time) if is_native else None
         return list(self._columns)
 
-    def write(self, step: int, leaves: Sequence[Tensor]) -> bool:
+    def write(self, step: int, leaves: list[Tensor]) -> bool:
         """False, and nothing is written, if the leaves differ from the first ones or carry a gradient."""
-        sources = self._addresses and ext.addresses(leaves, self._dtypes, self._shapes)
-        if sources and not any(map(_requires_grad, leaves)):
-            steps, envs = self._steps, self._envs
-            sizes = self._row_bytes  # the strides too, since the columns are contiguous
-            ext.native.write_rows(self._addresses, sizes, sizes, envs * steps, step, steps, envs, sources)
+        if self._native is not None and self._native.write(step, leaves):
             return True
         if not all(isinstance(leaf, Tensor) and not leaf.is_nested for leaf in leaves):
             return False
