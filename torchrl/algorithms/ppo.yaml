@@ -9,7 +9,7 @@ clip_epsilon: 0.2
 
 tuned:
   CartPole-v1: {frames: 100_000, steps_per_batch: 32, batch_size: 256, epochs: 20, gamma: 0.98, gae_lambda: 0.8}
-  Pendulum-v1: {num_envs: 4, steps_per_batch: 1024, batch_size: 64, gamma: 0.95}
+  Pendulum-v1: {frames: 307_200, num_envs: 4, steps_per_batch: 1024, batch_size: 64, gamma: 0.95}
 
 presets:
   # The work that benchmarks/ times against RLtools: 74 rounds of 4 x 1,024 frames.
