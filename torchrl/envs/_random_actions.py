@@ -40,7 +40,7 @@ def _drawn_ahead(spec: TensorSpec, leading: torch.Size, left: int, may_stop_earl
         drawn = spec.rand((min(size, left), *leading))
         left, size = left - len(drawn), 2 * size
         for start in range(0, len(drawn), _SPLIT_AT_ONCE):
-            yield from torch.unbind_copy(drawn[start : start + _SPLIT_AT_ONCE])
+            yield from torch.unbind_copy(drawn[start : start + _SPLIT_AT_ONCE])  # type: ignore[misc,func-returns-value]
 
 
 def random_policy(env: EnvBase, max_steps: int, may_stop_early: bool) -> Callable[[TensorDictBase], TensorDictBase]:
