@@ -33,7 +33,8 @@ def peers_python() -> Path:
 
 
 def _environment(library: str, threads: int) -> dict[str, str]:
-    environment = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "TORCHRL_FAST")}
+    dropped = ("PYTHONPATH", "PYTHONSAFEPATH", "TORCHRL_FAST")  # a worker imports the workloads beside it
+    environment = {name: value for name, value in os.environ.items() if name not in dropped}
     environment |= {f"{pool}_NUM_THREADS": str(threads) for pool in ("OMP", "MKL", "OPENBLAS")}
     return environment | ({"PYTHONPATH": str(ROOT)} if library == "ours" else {})
 
